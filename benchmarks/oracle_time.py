@@ -26,8 +26,8 @@ from pytest_gpuconform.boards import parse_board
 from pytest_gpuconform.device import Device, Oracle
 from pytest_gpuconform.errors import Mismatch, Unavailable, Unsupported
 from pytest_gpuconform.marks import traits_of
-from pytest_gpuconform.record import Stack, Target
-from pytest_gpuconform.runner.collection import DEVICE, ISOLATING_ARGUMENTS, SuiteCollection, parameters
+from pytest_gpuconform.results.record import Stack, Target
+from pytest_gpuconform.session.collection import DEVICE, ISOLATING_ARGUMENTS, SuiteCollection, parameters
 
 AIM_SECONDS = 30
 

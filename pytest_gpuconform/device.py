@@ -1,4 +1,4 @@
-"""The `device` fixture: what a check uses to put inputs on its target and to have results judged."""
+"""The `device` fixture: what a check uses to put inputs on its target and to have results compared."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import msgspec
 from pytest_gpuconform.boards import profile_of
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.errors import Fault, Unavailable, Unsupported
-from pytest_gpuconform.record import Measurement, Target
+from pytest_gpuconform.results.record import Measurement, Target
 
 # Takes a result on the CPU, and returns its error or raises Mismatch.
 Oracle = Callable[["torch.Tensor"], Measurement]
@@ -24,7 +24,7 @@ _HEADROOM_BYTES = 256 << 20  # For cuBLAS workspaces and lazily loaded modules.
 class Observations(msgspec.Struct):
     """What a check saw, for the record."""
 
-    judged: int = 0
+    comparisons: int = 0
     measurements: list[Measurement] = []
     notes: list[str] = []
     warnings: list[tuple[str, str]] = []
@@ -41,7 +41,7 @@ class Device:
         self.engine_args = engine_args or {}  # A workaround trial's keywords for vllm.LLM.
         self.model = model  # The folder that holds the config.json of --gpuconform-model.
         self.seen = Observations()
-        self.on_news: Callable[[], None] = lambda: None
+        self.on_progress: Callable[[], None] = lambda: None
 
     @property
     def computes(self) -> bool:
@@ -103,23 +103,23 @@ class Device:
         torch.cuda.synchronize()
 
     def expect(self, result: torch.Tensor, oracle: Oracle) -> None:
-        """Settle, then judge `result` on the CPU. A virtual board computes nothing, so there only launches count."""
+        """Settle, then compare `result` on the CPU. A virtual board computes nothing, so there only launches count."""
         self.settle()
         if self.computes:
             self.seen.measurements.append(oracle(result.detach().cpu()))
-        self.seen.judged += 1
+        self.seen.comparisons += 1
 
     def confirm(self, holds: bool, code: str, problem: str) -> None:
-        """Judge a fact about the host side, which virtual boards can judge too. `code` names the finding."""
+        """Assert a fact about the host side, which holds on a virtual board too. `code` names the finding."""
         if not holds:
             raise Fault(code, problem)
-        self.seen.judged += 1
+        self.seen.comparisons += 1
 
     def confirm_no_error(self, error: str | None, code: str) -> None:
         """Like `confirm`, but an error that the catalogue recognises gets that finding instead of `code`."""
         if error is not None:
             raise Fault(code, error, fallback=True)
-        self.seen.judged += 1
+        self.seen.comparisons += 1
 
     def note(self, text: str) -> None:
         self.seen.notes.append(text)
@@ -131,12 +131,12 @@ class Device:
     def select(self, role: str, choice: str) -> None:
         """Record what vLLM picked on this board."""
         self.seen.selected[role] = choice
-        self.on_news()
+        self.on_progress()
 
     def only_affects(self, who: str) -> None:
         """Take the check off the default serving path, where only the running stack can tell."""
         self.seen.affects = who
-        self.on_news()
+        self.on_progress()
 
 
 def available_host_bytes() -> int:

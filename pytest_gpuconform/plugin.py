@@ -47,7 +47,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     if _INHERITED not in config.stash:
         return None
-    from pytest_gpuconform.runner import launch
+    from pytest_gpuconform.session import launch
 
     arguments = [*launch.own_options(config.stash[_INHERITED]), *config.invocation_params.args]
     return launch.run_pytest(arguments, config.invocation_params.plugins or ())
@@ -55,6 +55,6 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("gpuconform_role") == "worker":
-        from pytest_gpuconform.runner import launch
+        from pytest_gpuconform.session import launch
 
         launch.configure_worker(config)

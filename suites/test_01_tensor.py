@@ -54,7 +54,7 @@ def test_cast(device: Device, dtype: str) -> None:
 def test_elementwise(device: Device, dtype: str) -> None:
     problem = tensor.multiply_add(ODD_SIZE, dtype)
     x, y = device.put(problem.x), device.put(problem.y)
-    device.expect(x * y + x, problem.judge)
+    device.expect(x * y + x, problem.compare)
 
 
 @sweep(
@@ -64,7 +64,7 @@ def test_elementwise(device: Device, dtype: str) -> None:
 )
 def test_function(device: Device, name: str, dtype: str) -> None:
     problem = tensor.function(name, ODD_SIZE, dtype)
-    device.expect(getattr(torch, name)(device.put(problem.x)), problem.judge)
+    device.expect(getattr(torch, name)(device.put(problem.x)), problem.compare)
 
 
 @sweep(
@@ -79,7 +79,7 @@ def test_function(device: Device, name: str, dtype: str) -> None:
 )
 def test_reduction(device: Device, name: str, rows: int, columns: int) -> None:
     problem = tensor.reduction(name, rows, columns)
-    device.expect(getattr(torch, name)(device.put(problem.x), dim=-1), problem.judge)
+    device.expect(getattr(torch, name)(device.put(problem.x), dim=-1), problem.compare)
 
 
 @sweep(
@@ -88,7 +88,7 @@ def test_reduction(device: Device, name: str, rows: int, columns: int) -> None:
 )
 def test_softmax(device: Device, rows: int, columns: int, dtype: str) -> None:
     problem = tensor.softmax(rows, columns, dtype)
-    device.expect(device.put(problem.x).softmax(dim=-1, dtype=torch.float32), problem.judge)
+    device.expect(device.put(problem.x).softmax(dim=-1, dtype=torch.float32), problem.compare)
 
 
 @sweep([case(rows=33, columns=100), case(rows=5, columns=4099), case(rows=2, columns=VOCABULARY)])

@@ -38,7 +38,7 @@ def test_linear(device: Device, m: int, n: int, k: int, bias: bool, dtype: str) 
     device.need_memory((m * k + n * k + m * n) * product.dtype.itemsize)
     offsets = None if product.bias is None else device.put(product.bias)
     out = torch.nn.functional.linear(device.put(product.a), device.put(product.w), offsets)
-    device.expect(out, product.judge)
+    device.expect(out, product.compare)
 
 
 @sweep(case(a_order=a, b_order=b, dtype=dtype) for a in ("row", "col") for b in ("row", "col") for dtype in DTYPES)
@@ -46,7 +46,7 @@ def test_transposed_views(device: Device, a_order: str, b_order: str, dtype: str
     product = gemm.exact(72, 136, 264, dtype, variant=(a_order, b_order))
     a = product.a if a_order == "row" else product.a.T.contiguous().T
     b = product.w.T.contiguous() if b_order == "row" else product.w.T
-    device.expect(torch.mm(device.put(a), device.put(b)), product.judge)
+    device.expect(torch.mm(device.put(a), device.put(b)), product.compare)
 
 
 @sweep(case(offset=offset, dtype=dtype) for offset in (1, 8) for dtype in DTYPES)
@@ -55,7 +55,7 @@ def test_slices(device: Device, offset: int, dtype: str) -> None:
     product = gemm.exact(33, 128, 256, dtype, variant=offset)
     wide = torch.nn.functional.pad(product.a, (offset, offset), value=float("nan"))
     out = torch.nn.functional.linear(device.put(wide)[:, offset:-offset], device.put(product.w))
-    device.expect(out, product.judge)
+    device.expect(out, product.compare)
 
 
 @sweep(case(batch=5, m=m, n=n, k=k, dtype=dtype) for m, n, k in ((1, 512, 128), (33, 65, 127)) for dtype in DTYPES)
@@ -77,7 +77,7 @@ def test_out(device: Device, m: int, n: int, k: int, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype)
     out = device.output(m, n, dtype=product.dtype)
     torch.mm(device.put(product.a), device.put(product.w).T, out=out)
-    device.expect(out, product.judge)
+    device.expect(out, product.compare)
 
 
 @sweep([case(b_order="col"), case(b_order="row").where(needs=("gpu",))])
@@ -86,7 +86,7 @@ def test_h20_shape(device: Device, b_order: str) -> None:
     product = gemm.exact(64, 1536, 14688, "fp16", variant=b_order)
     device.need_memory(2 * product.w.numel())
     b = product.w.T.contiguous() if b_order == "row" else product.w.T
-    device.expect(torch.mm(device.put(product.a), device.put(b)), product.judge)
+    device.expect(torch.mm(device.put(product.a), device.put(b)), product.compare)
 
 
 @sweep([case("quick", m=65, dtype="fp32"), *(case(m=m, dtype=dtype) for m in (1, 65) for dtype in DTYPES)])
@@ -97,4 +97,4 @@ def test_precision(device: Device, m: int, dtype: str) -> None:
     product = gemm.rounded(m, 520, 128, dtype, tf32=tf32)
     with blas.fp32_sums():
         out = torch.nn.functional.linear(device.put(product.a), device.put(product.w))
-    device.expect(out, product.judge)
+    device.expect(out, product.compare)

@@ -23,4 +23,4 @@ def test_model_linear(device: Device, layer: str, m: int, n: int, k: int, stored
     n = affordable_rows(device, n, k)
     device.need_memory(2 * (m * k + n * k + m * n))
     product = gemm.exact(m, n, k, working_dtype(device, stored))
-    device.expect(torch.nn.functional.linear(device.put(product.a), device.put(product.w)), product.judge)
+    device.expect(torch.nn.functional.linear(device.put(product.a), device.put(product.w)), product.compare)

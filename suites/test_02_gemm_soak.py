@@ -31,14 +31,14 @@ BLOCK_FP8 = {"needs": ("vllm", "fp8"), "affects": "block-FP8 models", "family": 
 def test_repeated_linear(device: Device, m: int, n: int, k: int, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype)
     a, w = device.put(product.a), device.put(product.w)
-    expect_every_run(device, lambda: torch.nn.functional.linear(a, w), product.judge)
+    expect_every_run(device, lambda: torch.nn.functional.linear(a, w), product.compare)
 
 
 @check(stage="ops", needs=("vllm",), family="rms_norm", engine_path=engine_check())
 def test_repeated_rms_norm(device: Device) -> None:
     problem = layers.rms_norm(257, 2048, "fp16")
     x, weight, out = device.put(problem.x), device.put(problem.weight), device.output(257, 2048, dtype=problem.x.dtype)
-    expect_every_run(device, lambda: ops.rms_norm(out, x, weight, layers.EPSILON), problem.judge)
+    expect_every_run(device, lambda: ops.rms_norm(out, x, weight, layers.EPSILON), problem.compare)
 
 
 @check(stage="scaled_mm")
@@ -51,7 +51,7 @@ def test_repeated_rms_norm(device: Device) -> None:
 def test_repeated_fp8(device: Device, scaling: str) -> None:
     product = gemm.exact(132, 2048, 1024, "bf16", operands="fp8", scaling=scaling)
     operands = scaled_mm.operands(device, product)
-    expect_every_run(device, lambda: scaled_mm.cutlass(operands), product.judge)
+    expect_every_run(device, lambda: scaled_mm.cutlass(operands), product.compare)
 
 
 @check(stage="attention", needs=("vllm",), engine_path=engine_check())
@@ -62,7 +62,7 @@ def test_repeated_flash(device: Device, fa: int) -> None:
     attention_choices.offer_flash(device, fa, shape)
     problem, *_ = problems(shape)
     operands = problem.operands.to(device.put)
-    expect_every_run(device, lambda: attention.flash(operands, fa), problem.judge)
+    expect_every_run(device, lambda: attention.flash(operands, fa), problem.compare)
 
 
 @check(fresh_process=True)

@@ -20,7 +20,7 @@ def in_fp8(point: Case) -> Case:
 def test_elementwise(device: Device, dtype: str) -> None:
     problem = tensor.multiply_add(SIZE, dtype)
     out = device.output(SIZE, dtype=problem.x.dtype)
-    device.expect(triton_launch.multiply_add(out, device.put(problem.x), device.put(problem.y)), problem.judge)
+    device.expect(triton_launch.multiply_add(out, device.put(problem.x), device.put(problem.y)), problem.compare)
 
 
 @sweep([case(dtype="bf16"), in_fp8(case(dtype="fp8"))])
@@ -35,7 +35,7 @@ def test_cast(device: Device, dtype: str) -> None:
 def test_softmax(device: Device, columns: int, dtype: str) -> None:
     problem = tensor.softmax(33, columns, dtype)
     out = device.output(*problem.x.shape, dtype=torch.float32)
-    device.expect(triton_launch.softmax(out, device.put(problem.x)), problem.judge)
+    device.expect(triton_launch.softmax(out, device.put(problem.x)), problem.compare)
 
 
 @sweep(
@@ -48,7 +48,9 @@ def test_softmax(device: Device, columns: int, dtype: str) -> None:
 def test_rotary(device: Device, head: int, rotated: int, neox: bool, dtype: str) -> None:
     problem = layers.rotary(37, head, rotated, neox, dtype)
     qkv, positions, cos_sin = map(device.put, (problem.qkv, problem.positions, problem.cos_sin))
-    device.expect(triton_launch.rotary(qkv, problem.heads + problem.kv_heads, positions, cos_sin, neox), problem.judge)
+    device.expect(
+        triton_launch.rotary(qkv, problem.heads + problem.kv_heads, positions, cos_sin, neox), problem.compare
+    )
 
 
 @sweep(
@@ -64,11 +66,11 @@ def test_dot(device: Device, m: int, n: int, k: int, dtype: str) -> None:
     product = gemm.exact(m, n, k, "fp32", operands=dtype)
     device.need_memory(4 * (m * k + n * k + m * n))
     out = triton_launch.matmul(device.output(m, n, dtype=product.dtype), device.put(product.a), device.put(product.w))
-    device.expect(out, product.judge)
+    device.expect(out, product.compare)
 
 
 @sweep([case(dtype="fp16"), case(dtype="bf16"), case(dtype="fp32"), in_fp8(case(dtype="fp8"))])
 def test_dot_precision(device: Device, dtype: str) -> None:
     product = gemm.rounded(65, 272, 128, "fp32", operands=dtype, tf32=dtype == "fp32")
     out = device.output(65, 272, dtype=product.dtype)
-    device.expect(triton_launch.matmul(out, device.put(product.a), device.put(product.w)), product.judge)
+    device.expect(triton_launch.matmul(out, device.put(product.a), device.put(product.w)), product.compare)

@@ -24,4 +24,4 @@ def encoder(model: Architecture) -> Iterator[Case]:
 def test_model_vision_rotary(device: Device, head: int, stored: str) -> None:
     problem = rotation(PATCHES, head, working_dtype(device, stored))
     out = attention.vision_rotary(device.put(problem.x), device.put(problem.cos), device.put(problem.sin))
-    device.expect(out, problem.judge)
+    device.expect(out, problem.compare)

@@ -18,4 +18,4 @@ pytestmark = check(stage="triton", needs=("vllm", "triton"), affects="vision mod
 def test_vision_rotary(device: Device, patches: int, head: int, dtype: str) -> None:
     problem = rotation(patches, head, dtype)
     out = attention.vision_rotary(device.put(problem.x), device.put(problem.cos), device.put(problem.sin))
-    device.expect(out, problem.judge)
+    device.expect(out, problem.compare)

@@ -30,7 +30,7 @@ NORMS = [
 def test_rms_norm(device: Device, tokens: int, hidden: int, dtype: str) -> None:
     problem = layers.rms_norm(tokens, hidden, dtype)
     out = device.output(tokens, hidden, dtype=problem.x.dtype)
-    device.expect(ops.rms_norm(out, device.put(problem.x), device.put(problem.weight), layers.EPSILON), problem.judge)
+    device.expect(ops.rms_norm(out, device.put(problem.x), device.put(problem.weight), layers.EPSILON), problem.compare)
 
 
 @check(family="rms_norm")
@@ -38,8 +38,8 @@ def test_rms_norm(device: Device, tokens: int, hidden: int, dtype: str) -> None:
 def test_fused_add_rms_norm(device: Device, tokens: int, hidden: int, dtype: str) -> None:
     problem = layers.rms_norm(tokens, hidden, dtype)
     x, residual, weight = map(device.put, (problem.x, problem.residual, problem.weight))
-    device.expect(ops.fused_add_rms_norm(x, residual, weight, layers.EPSILON), problem.judge_fused)
-    device.expect(residual, problem.judge_sum)
+    device.expect(ops.fused_add_rms_norm(x, residual, weight, layers.EPSILON), problem.compare_fused)
+    device.expect(residual, problem.compare_sum)
 
 
 @check(family="silu_and_mul")
@@ -63,7 +63,7 @@ def test_fused_add_rms_norm(device: Device, tokens: int, hidden: int, dtype: str
 def test_gated_activation(device: Device, name: str, tokens: int, width: int, dtype: str) -> None:
     problem = layers.gated_activation(name, tokens, width, dtype)
     out = device.output(tokens, width, dtype=problem.x.dtype)
-    device.expect(ops.gated_activation(name, out, device.put(problem.x)), problem.judge)
+    device.expect(ops.gated_activation(name, out, device.put(problem.x)), problem.compare)
 
 
 @check(family="rotary_embedding")
@@ -87,7 +87,7 @@ def test_gated_activation(device: Device, name: str, tokens: int, width: int, dt
 def test_rotary_embedding(device: Device, tokens: int, head: int, rotated: int, neox: bool, dtype: str) -> None:
     problem = layers.rotary(tokens, head, rotated, neox, dtype)
     qkv, positions, cos_sin = map(device.put, (problem.qkv, problem.positions, problem.cos_sin))
-    device.expect(ops.rotary_embedding(qkv, problem.heads, problem.kv_heads, positions, cos_sin, neox), problem.judge)
+    device.expect(ops.rotary_embedding(qkv, problem.heads, problem.kv_heads, positions, cos_sin, neox), problem.compare)
 
 
 CACHE_SHAPES = ((1, 8, 128), (37, 2, 64), (37, 4, 80), (130, 1, 256))
@@ -103,7 +103,7 @@ CACHE_SHAPES = ((1, 8, 128), (37, 2, 64), (37, 4, 80), (130, 1, 256))
 def test_cache_write(device: Device, tokens: int, kv_heads: int, head: int, dtype: str) -> None:
     problem = layers.cache_write(tokens, kv_heads, head, dtype)
     cache, new, slots, scales = map(device.put, (problem.cache, problem.new, problem.slots, problem.scales))
-    device.expect(ops.write_cache(cache, new, slots, scales), problem.judge)
+    device.expect(ops.write_cache(cache, new, slots, scales), problem.compare)
 
 
 @check(level="full", needs=("vllm", "fp8"), affects="FP8 KV caches", family="reshape_and_cache_flash", engine_path=None)
@@ -111,4 +111,4 @@ def test_cache_write(device: Device, tokens: int, kv_heads: int, head: int, dtyp
 def test_fp8_cache_write(device: Device, tokens: int, kv_heads: int, head: int, dtype: str) -> None:
     problem = layers.cache_write(tokens, kv_heads, head, dtype, fp8=True)
     cache, new, slots, scales = map(device.put, (problem.cache, problem.new, problem.slots, problem.scales))
-    device.expect(ops.write_cache(cache, new, slots, scales), problem.judge)
+    device.expect(ops.write_cache(cache, new, slots, scales), problem.compare)

@@ -14,7 +14,7 @@ def expect_fair_samples(device: Device, problem: Sampling) -> None:
         flashinfer.compile_sampler()
     logits = device.put(problem.logits)
     k, p = (None if limit is None else device.put(limit) for limit in (problem.k, problem.p))
-    device.expect(torch.stack([flashinfer.sample(logits, k, p) for _ in range(DRAWS)]), problem.judge)
+    device.expect(torch.stack([flashinfer.sample(logits, k, p) for _ in range(DRAWS)]), problem.compare)
 
 
 def test_default_sampler(device: Device) -> None:

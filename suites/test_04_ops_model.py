@@ -31,12 +31,12 @@ def expert_sizes(model: Architecture) -> Iterator[Case]:
 def test_model_router(device: Device, experts: int, topk: int) -> None:
     problem = routing(TOKENS, experts, topk, renormalize=True)
     weights, ids = moe.route(device.put(problem.logits), topk, True)
-    device.expect(ids, problem.judge_ids)
-    device.expect(weights, problem.judge_weights)
+    device.expect(ids, problem.compare_ids)
+    device.expect(weights, problem.compare_weights)
 
 
 @model_sweep(expert_sizes)
 def test_model_experts(device: Device, hidden: int, inner: int, stored: str) -> None:
     problem = mixture(TOKENS, 4, 2, hidden, inner, working_dtype(device, stored))
     out = moe.experts(*map(device.put, (problem.x, problem.gate_up, problem.down, problem.weights, problem.ids)))
-    device.expect(out, problem.judge)
+    device.expect(out, problem.compare)

@@ -24,8 +24,8 @@ pytestmark = check(stage="ops", needs=("vllm",), affects="mixture-of-experts mod
 def test_moe_topk(device: Device, tokens: int, experts: int, topk: int, renormalize: bool) -> None:
     problem = routing(tokens, experts, topk, renormalize)
     weights, ids = moe.route(device.put(problem.logits), topk, renormalize)
-    device.expect(ids, problem.judge_ids)
-    device.expect(weights, problem.judge_weights)
+    device.expect(ids, problem.compare_ids)
+    device.expect(weights, problem.compare_weights)
 
 
 @check(needs=("vllm", "triton"))
@@ -40,4 +40,4 @@ def test_moe_topk(device: Device, tokens: int, experts: int, topk: int, renormal
 def test_fused_moe(device: Device, tokens: int, experts: int, topk: int, hidden: int, inner: int, dtype: str) -> None:
     problem = mixture(tokens, experts, topk, hidden, inner, dtype)
     out = moe.experts(*map(device.put, (problem.x, problem.gate_up, problem.down, problem.weights, problem.ids)))
-    device.expect(out, problem.judge)
+    device.expect(out, problem.compare)

@@ -3,7 +3,7 @@
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.marks import Case, case, check, engine_check, sweep
 from pytest_gpuconform.oracles import quantization
-from pytest_gpuconform.record import Parameter
+from pytest_gpuconform.results.record import Parameter
 from pytest_gpuconform.stack import nvfp4, quantize
 
 pytestmark = check(stage="ops")
@@ -24,8 +24,8 @@ def test_fp8(device: Device, scaling: str, tokens: int, hidden: int, dtype: str)
     problem = quantization.activations("fp8", scaling, tokens, hidden, dtype)
     given = None if problem.scale is None else device.put(problem.scale)
     values, scales = quantize.fp8(device.put(problem.x), given, per_token=scaling == "token")
-    device.expect(scales, problem.judge_scale)
-    device.expect(values, problem.judge)
+    device.expect(scales, problem.compare_scale)
+    device.expect(values, problem.compare)
 
 
 @check(needs=("vllm", "fp8"), affects="block-FP8 models", engine_path=engine_check("fp8_block"))
@@ -33,8 +33,8 @@ def test_fp8(device: Device, scaling: str, tokens: int, hidden: int, dtype: str)
 def test_fp8_groups(device: Device, tokens: int, hidden: int, dtype: str) -> None:
     problem = quantization.activations("fp8", "group", tokens, hidden, dtype)
     values, scales = quantize.fp8_groups(device.put(problem.x), quantization.GROUP)
-    device.expect(scales, problem.judge_scale)
-    device.expect(values, problem.judge)
+    device.expect(scales, problem.compare_scale)
+    device.expect(values, problem.compare)
 
 
 @check(needs=("vllm", "int8"), affects="INT8 models")
@@ -43,8 +43,8 @@ def test_int8(device: Device, scaling: str, tokens: int, hidden: int, dtype: str
     problem = quantization.activations("int8", scaling, tokens, hidden, dtype)
     given = None if problem.scale is None else device.put(problem.scale)
     values, scales = quantize.int8(device.put(problem.x), given)
-    device.expect(scales, problem.judge_scale)
-    device.expect(values, problem.judge)
+    device.expect(scales, problem.compare_scale)
+    device.expect(values, problem.compare)
 
 
 @check(needs=("vllm", "fp4"), affects="NVFP4 models", family="nvfp4_quant")
@@ -52,5 +52,5 @@ def test_int8(device: Device, scaling: str, tokens: int, hidden: int, dtype: str
 def test_nvfp4(device: Device, tokens: int, hidden: int, dtype: str) -> None:
     problem = quantization.nvfp4(tokens, hidden, dtype)
     values, scales = nvfp4.quantize(device.put(problem.x), device.put(problem.scale))
-    device.expect(scales, problem.judge_scale)
-    device.expect(values, problem.judge)
+    device.expect(scales, problem.compare_scale)
+    device.expect(values, problem.compare)

@@ -9,7 +9,7 @@ from pytest_gpuconform.device import Device
 from pytest_gpuconform.marks import Case, case, check, engine_check, sweep
 from pytest_gpuconform.oracles import gemm
 from pytest_gpuconform.oracles.inputs import Seeded
-from pytest_gpuconform.record import Level
+from pytest_gpuconform.results.record import Level
 from pytest_gpuconform.stack import scaled_mm
 
 pytestmark = check(stage="scaled_mm")
@@ -65,7 +65,7 @@ SWEEP = [
 @sweep(SWEEP)
 def test_fp8(device: Device, m: int, n: int, k: int, scaling: str, bias: bool, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype, operands="fp8", scaling=scaling, bias=bias)
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.judge)
+    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
 
 
 @BLOCK_FP8
@@ -85,7 +85,7 @@ def test_fp8(device: Device, m: int, n: int, k: int, scaling: str, bias: bool, d
 )
 def test_fp8_blockwise(device: Device, m: int, n: int, k: int, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype, operands="fp8", scaling="block")
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.judge)
+    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
 
 
 @check(
@@ -97,14 +97,14 @@ def test_fp8_blockwise(device: Device, m: int, n: int, k: int, dtype: str) -> No
 @sweep(case(m=m, n=n, k=7168, dtype="bf16") for n in (576, 2112) for m in ROWS)
 def test_fp8_partial_block(device: Device, m: int, n: int, k: int, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype, operands="fp8", scaling="block")
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.judge)
+    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
 
 
 @INT8
 @sweep(SWEEP)
 def test_int8(device: Device, m: int, n: int, k: int, scaling: str, bias: bool, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype, operands="int8", scaling=scaling, bias=bias)
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.judge)
+    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
 
 
 @INT8
@@ -112,11 +112,11 @@ def test_int8(device: Device, m: int, n: int, k: int, scaling: str, bias: bool, 
 def test_int8_zero_points(device: Device, m: int, bias: bool, dtype: str) -> None:
     product = gemm.exact(m, 272, 528, dtype, operands="int8", scaling="token_channel", bias=bias)
     # Only the symmetric op says so where a build has no INT8 for this board.
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.judge)
+    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
     zero_points = Seeded("zero points", m).integers(-100, 100, m, 1).int()
     given = scaled_mm.operands(device, replace(product, a=(product.a + zero_points).to(torch.int8)))
     column_sums = device.put(product.w.sum(dim=1, dtype=torch.int32))
-    device.expect(scaled_mm.cutlass_asymmetric(given, device.put(zero_points), column_sums), product.judge)
+    device.expect(scaled_mm.cutlass_asymmetric(given, device.put(zero_points), column_sums), product.compare)
 
 
 PRECISION = [case(m=m, dtype=dtype) for m in (4, 132) for dtype in DTYPES]
@@ -126,18 +126,18 @@ PRECISION = [case(m=m, dtype=dtype) for m in (4, 132) for dtype in DTYPES]
 @sweep(PRECISION)
 def test_fp8_precision(device: Device, m: int, dtype: str) -> None:
     product = gemm.rounded(m, 384, 256, dtype, operands="fp8", scaling="token_channel")
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.judge)
+    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
 
 
 @BLOCK_FP8
 @sweep(PRECISION)
 def test_fp8_blockwise_precision(device: Device, m: int, dtype: str) -> None:
     product = gemm.rounded(m, 384, 256, dtype, operands="fp8", scaling="block")
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.judge)
+    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
 
 
 @INT8
 @sweep(PRECISION)
 def test_int8_precision(device: Device, m: int, dtype: str) -> None:
     product = gemm.rounded(m, 384, 256, dtype, operands="int8", scaling="token_channel")
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.judge)
+    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)

@@ -33,7 +33,7 @@ NVFP4 = check(needs=("vllm", "fp4"), affects="NVFP4 models", family="nvfp4")
 )
 def test_torch_fp8(device: Device, m: int, n: int, k: int, bias: bool, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype, operands="fp8", scaling="tensor", bias=bias)
-    device.expect(scaled_mm.torch_per_tensor(scaled_mm.operands(device, product)), product.judge)
+    device.expect(scaled_mm.torch_per_tensor(scaled_mm.operands(device, product)), product.compare)
 
 
 @TRITON_BLOCKS
@@ -48,7 +48,7 @@ def test_triton_fp8_blockwise(device: Device, m: int, n: int, k: int, dtype: str
     product = gemm.exact(m, n, k, dtype, operands="fp8", scaling="block")
     device.need_memory((m + n) * k + 2 * m * n)
     a, w, a_scale, w_scale = map(device.put, (product.a, product.w, product.a_scale.values, product.w_scale.values))
-    device.expect(scaled_mm.triton_blockwise(a, w, a_scale, w_scale, product.dtype), product.judge)
+    device.expect(scaled_mm.triton_blockwise(a, w, a_scale, w_scale, product.dtype), product.compare)
 
 
 def marlin_sweep() -> Iterator[Case]:
@@ -68,7 +68,7 @@ def marlin_sweep() -> Iterator[Case]:
 def test_marlin(device: Device, weights: str, grouped: bool, m: int, n: int, k: int, bias: bool, dtype: str) -> None:
     scaling, reach = "weight_group" if grouped else "weight_channel", marlin.FORMATS[weights].weight_range
     product = gemm.exact(m, n, k, dtype, scaling=scaling, bias=bias, weight_range=reach)
-    device.expect(marlin.linear(device, product, weights), product.judge)
+    device.expect(marlin.linear(device, product, weights), product.compare)
 
 
 @NVFP4
@@ -80,14 +80,14 @@ def test_marlin(device: Device, weights: str, grouped: bool, m: int, n: int, k: 
 )
 def test_nvfp4(device: Device, m: int, n: int, k: int, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype, operands="int8", scaling="nvfp4")
-    device.expect(nvfp4.cutlass(device, product), product.judge)
+    device.expect(nvfp4.cutlass(device, product), product.compare)
 
 
 @NVFP4
 @sweep(case(m=132, dtype=dtype) for dtype in DTYPES)
 def test_nvfp4_precision(device: Device, m: int, dtype: str) -> None:
     product = gemm.rounded(m, 384, 256, dtype, operands="fp4", scaling="nvfp4")
-    device.expect(nvfp4.cutlass(device, product), product.judge)
+    device.expect(nvfp4.cutlass(device, product), product.compare)
 
 
 @NVFP4
@@ -98,4 +98,4 @@ def test_nvfp4_layer(device: Device, m: int, k: int, dtype: str) -> None:
     layer = nvfp4.layer(device, product)
     x = device.put(product.a_scale.apply(product.a).to(product.dtype))
     nvfp4.dirty_free_memory(device)
-    device.expect(layer(x), product.judge)
+    device.expect(layer(x), product.compare)

@@ -27,4 +27,4 @@ def test_model_quantized(device: Device, quantization: str, layer: str, m: int, 
     dtype, n = working_dtype(device, model.dtype), affordable_rows(device, n, k)
     device.need_memory(4 * n * k)  # The weight, and the copies that repacking makes.
     problem = checkpoint.layer(model.quantization, m, n, k, dtype)
-    device.expect(linear_layer.run(device, model.quantization, problem, dtype, "linear:model"), problem.judge)
+    device.expect(linear_layer.run(device, model.quantization, problem, dtype, "linear:model"), problem.compare)

@@ -36,4 +36,4 @@ ENGINE_PATHS = {name: engine_check(name) for name in ("fp8", "fp8_block")}
 def test_selected_linear(device: Device, quantization: str, m: int) -> None:
     scheme, dtype = formats.named(quantization), working_dtype(device, "bf16")
     problem = checkpoint.layer(scheme, m, 768, 1024, dtype)
-    device.expect(linear_layer.run(device, scheme, problem, dtype, f"linear:{quantization}"), problem.judge)
+    device.expect(linear_layer.run(device, scheme, problem, dtype, f"linear:{quantization}"), problem.compare)

@@ -6,7 +6,7 @@ from pytest_gpuconform.device import Device
 from pytest_gpuconform.marks import Case, case, check, engine_check, sweep
 from pytest_gpuconform.oracles.attention import problems
 from pytest_gpuconform.oracles.attention_shapes import Shape
-from pytest_gpuconform.record import Level, Parameter
+from pytest_gpuconform.results.record import Level, Parameter
 from pytest_gpuconform.stack import attention, attention_choices
 
 pytestmark = check(stage="attention", needs=("vllm",), engine_path=engine_check())
@@ -39,7 +39,7 @@ def grid(
 
 def expect_attention(device: Device, fa: int, shape: Shape) -> None:
     for problem in problems(shape):
-        device.expect(attention.flash(problem.operands.to(device.put), fa), problem.judge)
+        device.expect(attention.flash(problem.operands.to(device.put), fa), problem.compare)
 
 
 def test_default_backend(device: Device) -> None:

@@ -14,7 +14,7 @@ LARGE_HEADS = "models with heads of 256, such as Gemma"
 def expect_triton_attention(device: Device, shape: Shape) -> None:
     attention_choices.offer_triton(device, shape)
     for problem in problems(shape):
-        device.expect(attention.triton(problem.operands.to(device.put)), problem.judge)
+        device.expect(attention.triton(problem.operands.to(device.put)), problem.compare)
 
 
 # Every case compiles anew. Large heads are where a tile outgrows the shared memory of a small board.
@@ -61,4 +61,4 @@ def test_flashinfer(device: Device, batch: str) -> None:
         operands = problem.operands.to(device.put)
         with flashinfer.compiling(device):
             plan = attention.plan_flashinfer(operands)
-        device.expect(attention.flashinfer(operands, plan), problem.judge)
+        device.expect(attention.flashinfer(operands, plan), problem.compare)

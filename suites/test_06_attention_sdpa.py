@@ -27,4 +27,4 @@ pytestmark = check(stage="attention", affects="models that call torch's own atte
 def test_sdpa(device: Device, backend: str, causal: bool, head: int, dtype: str) -> None:
     attention_choices.offer_sdpa(device, backend)
     for problem in problems(Shape("prefill", head, dtype, causal=causal, group=1, kv_heads=4)):
-        device.expect(attention.sdpa(problem.operands.to(device.put), backend), problem.judge)
+        device.expect(attention.sdpa(problem.operands.to(device.put), backend), problem.compare)

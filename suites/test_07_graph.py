@@ -31,7 +31,7 @@ def test_elementwise(device: Device) -> None:
         problem = tensor.multiply_add(SIZE, "fp16", variant)
         x.copy_(problem.x)
         y.copy_(problem.y)
-        device.expect(replay(), problem.judge)
+        device.expect(replay(), problem.compare)
 
 
 @check(after=ELEMENTWISE, family="torch")
@@ -43,7 +43,7 @@ def test_shared_pool(device: Device) -> None:
     for variant, index in enumerate((2, 0, 1, 0, 2)):
         problem = tensor.multiply_add(sizes[index], "fp16", variant)
         inputs[index].copy_(torch.stack([problem.x, problem.y]))
-        device.expect(replays[index](), problem.judge)
+        device.expect(replays[index](), problem.compare)
 
 
 @sweep(
@@ -58,7 +58,7 @@ def test_gemm(device: Device, m: int, dtype: str) -> None:
         product = gemm.exact(m, 64, 2048, dtype, variant=variant)
         a.copy_(product.a)
         w.copy_(product.w)
-        device.expect(replay(), product.judge)
+        device.expect(replay(), product.compare)
 
 
 @check(needs=("triton",), after="suites/test_03_triton.py::test_elementwise[fp16]")
@@ -69,7 +69,7 @@ def test_triton(device: Device) -> None:
         problem = tensor.multiply_add(SIZE, "fp16", variant)
         x.copy_(problem.x)
         y.copy_(problem.y)
-        device.expect(replay(), problem.judge)
+        device.expect(replay(), problem.compare)
 
 
 @check(needs=("vllm",), family="rms_norm")
@@ -86,8 +86,8 @@ def test_fused_add_rms_norm(device: Device, dtype: str) -> None:
         x.copy_(problem.x)
         residual.copy_(problem.residual)
         weight.copy_(problem.weight)
-        device.expect(replay(), problem.judge_fused)
-        device.expect(residual, problem.judge_sum)
+        device.expect(replay(), problem.compare_fused)
+        device.expect(residual, problem.compare_sum)
 
 
 @sweep(
@@ -127,4 +127,4 @@ def test_scaled_mm(device: Device, operands: str, scaling: str, m: int, n: int, 
     for variant in range(1, replays + 1):
         product = gemm.exact(m, n, k, "bf16", operands=operands, scaling=scaling, variant=variant)
         given.refill(scaled_mm.operands(device, product))
-        device.expect(replay(), product.judge)
+        device.expect(replay(), product.compare)

@@ -32,7 +32,7 @@ def test_rms_norm(device: Device, dtype: str) -> None:
     compiled = graphs.compiled(device, rms_norm)
     for variant in VARIANTS:
         problem = layers.rms_norm(33, 2048, dtype, variant)
-        device.expect(compiled(*map(device.put, (problem.x, problem.residual, problem.weight))), problem.judge_fused)
+        device.expect(compiled(*map(device.put, (problem.x, problem.residual, problem.weight))), problem.compare_fused)
 
 
 @sweep([case(dtype="bf16"), case("full", dtype="fp16")])
@@ -40,7 +40,7 @@ def test_silu_and_mul(device: Device, dtype: str) -> None:
     compiled = graphs.compiled(device, silu_and_mul)
     for variant in VARIANTS:
         problem = layers.gated_activation("silu", 33, 1027, dtype, variant)
-        device.expect(compiled(device.put(problem.x)), problem.judge)
+        device.expect(compiled(device.put(problem.x)), problem.compare)
 
 
 THOR_ROWS = [
@@ -54,7 +54,7 @@ def test_gemm(device: Device, m: int, dtype: str) -> None:
     compiled = graphs.compiled(device, project)
     for variant in VARIANTS:
         product = gemm.exact(m, 64, 2048, dtype, variant=variant)
-        device.expect(compiled(device.put(product.a), device.put(product.w)), product.judge)
+        device.expect(compiled(device.put(product.a), device.put(product.w)), product.compare)
 
 
 @check(needs=("gpu",))
@@ -67,7 +67,7 @@ def test_gemm_captured(device: Device, m: int, dtype: str) -> None:
     product = gemm.exact(m, 64, 2048, dtype, variant=1)
     a.copy_(product.a)
     w.copy_(product.w)
-    device.expect(replay(), product.judge)
+    device.expect(replay(), product.compare)
 
 
 @check(needs=("gpu",), after="suites/test_07_graph_compile.py::test_rms_norm[fp16]")
@@ -78,7 +78,7 @@ def test_rms_norm_captured(device: Device) -> None:
     replay = graphs.capture(device, lambda: compiled(*inputs))
     for held, new in zip(inputs, (problem.x, problem.residual, problem.weight), strict=True):
         held.copy_(new)
-    device.expect(replay(), problem.judge_fused)
+    device.expect(replay(), problem.compare_fused)
 
 
 @check(
@@ -93,7 +93,7 @@ def test_fp8_blockwise(device: Device) -> None:
     product = gemm.exact(16, 384, 640, "bf16", operands="fp8", scaling="block")
     given = scaled_mm.operands(device, product)
     scaled_mm.cutlass(given)
-    device.expect(graphs.compiled(device, scaled_mm.cutlass_traceable)(given), product.judge)
+    device.expect(graphs.compiled(device, scaled_mm.cutlass_traceable)(given), product.compare)
 
 
 @check(level="full", needs=("vllm", "fp4"), affects="NVFP4 models", family="nvfp4")
@@ -107,4 +107,4 @@ def test_nvfp4_layer(device: Device, k: int) -> None:
     x = device.put(product.a_scale.apply(product.a).to(product.dtype))
     compiled(x)
     nvfp4.dirty_free_memory(device)
-    device.expect(compiled(x), product.judge)
+    device.expect(compiled(x), product.compare)

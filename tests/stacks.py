@@ -1,6 +1,5 @@
 """Real environments and wheels for the tests marked `wheels`, built once with uv and kept between runs."""
 
-import fcntl
 import functools
 import json
 import os
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import uv
+from filelock import FileLock
 
 ROOT = Path(__file__).parent.parent
 HOME = Path(os.environ.get("GPUCONFORM_TEST_CACHE") or Path.home() / ".cache" / "gpuconform-tests")
@@ -30,8 +30,7 @@ def python_of(release):
     python = HOME / release / "bin" / "python"
     stamp = HOME / release / "checkout"
     wanted = f"{ROOT}\n{(ROOT / 'pyproject.toml').read_text()}"
-    with (HOME / f"{release}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(HOME / f"{release}.lock"):
         if not python.exists():
             run_uv("venv", "--clear", "--python", sys.executable, HOME / release)
         if not stamp.exists() or stamp.read_text() != wanted:

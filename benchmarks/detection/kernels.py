@@ -12,7 +12,7 @@ import torch
 from benchmarks.detection import tolerances
 from benchmarks.detection.standins import attention, layers, moe, products
 from benchmarks.detection.tolerances import Tolerance
-from pytest_gpuconform.record import Stage
+from pytest_gpuconform.results.record import Stage
 from pytest_gpuconform.stack import attention as attention_adapter
 from pytest_gpuconform.stack import flashinfer, graphs, ops, quantize, scaled_mm, triton_launch
 from pytest_gpuconform.stack import moe as moe_adapter

@@ -8,7 +8,7 @@ import os
 
 import pytest
 
-from pytest_gpuconform.runner.collection import parameters
+from pytest_gpuconform.session.collection import parameters
 
 FAULTS_VARIABLE = "DETECTION_FAULTS"
 LARGEST_WEIGHT = 2**20

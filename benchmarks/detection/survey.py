@@ -18,8 +18,8 @@ from pytest_gpuconform.device import Device, Oracle
 from pytest_gpuconform.errors import Mismatch
 from pytest_gpuconform.marks import traits_of
 from pytest_gpuconform.oracles.inputs import SEED_VARIABLE
-from pytest_gpuconform.record import LEVELS, STAGES, Stage, Target
-from pytest_gpuconform.runner.collection import DEVICE, ISOLATING_ARGUMENTS, SuiteCollection, check_id
+from pytest_gpuconform.results.record import LEVELS, STAGES, Stage, Target
+from pytest_gpuconform.session.collection import DEVICE, ISOLATING_ARGUMENTS, SuiteCollection, check_id
 
 _CPU = Target(id="cpu", evidence="measured", kind="cpu")
 
@@ -118,7 +118,9 @@ class Survey:
         device = item.stash[DEVICE]
         try:
             yield
-            self._error = device.mismatch or (None if device.seen.judged else AssertionError("nothing was compared"))
+            self._error = device.mismatch or (
+                None if device.seen.comparisons else AssertionError("nothing was compared")
+            )
         except Exception as error:  # Kept from pytest, which takes longer to describe a failure than a check to run.
             self._error = device.mismatch or error
 

@@ -1,5 +1,5 @@
-"""Reads the GPU code in wheels and installed packages, and judges it for a board. Nothing is imported or run."""
+"""A released import path of `audit`."""
 
-from pytest_gpuconform.binaries.installed import describe_gap, installed_arch_lists
+from pytest_gpuconform.audit import describe_gap, installed_arch_lists
 
 __all__ = ["describe_gap", "installed_arch_lists"]

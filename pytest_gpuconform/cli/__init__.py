@@ -8,7 +8,7 @@ import click
 
 from pytest_gpuconform import __version__
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.text import one_line
+from pytest_gpuconform.util.text import one_line
 
 _COMMANDS = ("run", "boards", "audit", "explain", "report", "diff", "track", "qualify", "verify")
 _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141

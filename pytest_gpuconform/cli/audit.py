@@ -5,14 +5,14 @@ from pathlib import Path
 
 import click
 
-from pytest_gpuconform.binaries.audit import audit
-from pytest_gpuconform.binaries.result import Audit
-from pytest_gpuconform.binaries.sources import read_sources
+from pytest_gpuconform.audit.result import Audit
+from pytest_gpuconform.audit.sources import read_sources
+from pytest_gpuconform.audit.summary import audit
 from pytest_gpuconform.boards import Board, Version, named_boards, parse_board
 from pytest_gpuconform.cli import output
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.files import write_atomically
 from pytest_gpuconform.reports import audit as reports
+from pytest_gpuconform.util.files import write_atomically
 
 _MACHINES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pytest_gpuconform.boards import named_boards
-from pytest_gpuconform.text import one_line
+from pytest_gpuconform.util.text import one_line
 
 
 @click.command()

@@ -6,11 +6,11 @@ from pathlib import Path
 import click
 import msgspec
 
-from pytest_gpuconform import result_file
 from pytest_gpuconform.cli import output
 from pytest_gpuconform.cli.output import PATH
 from pytest_gpuconform.reports import changes, terminal
-from pytest_gpuconform.tracking.diff import compare
+from pytest_gpuconform.results import result_file
+from pytest_gpuconform.verdict.diff import compare
 
 
 @click.command(short_help="Show what regressed and what was fixed between two runs.")

@@ -11,8 +11,8 @@ import msgspec
 from pytest_gpuconform.diagnosis.catalogue import entries
 from pytest_gpuconform.diagnosis.decoding import text_chunks
 from pytest_gpuconform.diagnosis.explanation import Explanation, explain_code, explain_log
-from pytest_gpuconform.diagnosis.rendering import render_catalogue, render_entry, render_explanation
 from pytest_gpuconform.errors import InputError
+from pytest_gpuconform.reports.explanation import render_catalogue, render_entry, render_explanation
 
 _NARROWEST, _WIDEST = 40, 120
 

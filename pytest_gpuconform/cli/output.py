@@ -7,10 +7,10 @@ from pathlib import Path
 
 import click
 
-from pytest_gpuconform.record import Results
 from pytest_gpuconform.reports import terminal, write_reports
-from pytest_gpuconform.text import one_line
-from pytest_gpuconform.verdict import Verdict
+from pytest_gpuconform.results.record import Results
+from pytest_gpuconform.util.text import one_line
+from pytest_gpuconform.verdict.rules import Verdict
 
 PATH = click.Path(path_type=Path, readable=False)  # Whoever reads the file says what is wrong with it.
 

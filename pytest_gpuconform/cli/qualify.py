@@ -8,12 +8,13 @@ import click
 
 from pytest_gpuconform.cli import output, verify
 from pytest_gpuconform.cli.output import PATH
+from pytest_gpuconform.environments.suite_run import LOG_NAME, run_suite
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.files import read_bounded
+from pytest_gpuconform.qualify import bundle
 from pytest_gpuconform.reports import require_writable
 from pytest_gpuconform.targets import selection
-from pytest_gpuconform.tracking import bundle, waivers
-from pytest_gpuconform.tracking.suite_run import LOG_NAME, run_suite
+from pytest_gpuconform.util.files import read_bounded
+from pytest_gpuconform.verdict import waivers
 
 _BUNDLE_NAME = "bundle.zip"
 _EXTRAS = (LOG_NAME, "matrix.html", "matrix.md", "bug-report.md")

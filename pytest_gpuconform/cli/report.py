@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
-from pytest_gpuconform import result_file
 from pytest_gpuconform.cli import output
 from pytest_gpuconform.cli.output import PATH
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.tracking.merge import labels_for, merge
-from pytest_gpuconform.tracking.waivers import load_waivers
-from pytest_gpuconform.verdict import judge
+from pytest_gpuconform.results import result_file
+from pytest_gpuconform.results.merge import labels_for, merge
+from pytest_gpuconform.verdict.rules import decide
+from pytest_gpuconform.verdict.waivers import load_waivers
 
 
 @click.command(short_help="Merge result files and draw the matrix.")
@@ -25,7 +25,7 @@ def command(paths: tuple[Path, ...], out: Path, baseline: Path | None, waivers: 
     files = list({file.resolve(): file for file in map(result_file.locate, paths)}.values())
     results = merge(list(zip(labels_for(files), map(result_file.load, files), strict=True)))
     _protect(files, result_file.locate(baseline) if baseline else None, out / result_file.NAME)
-    verdict = judge(results, earlier, waived)
+    verdict = decide(results, earlier, waived)
     output.publish(results, verdict, out)
     return verdict.exit_code
 

@@ -3,7 +3,7 @@
 import click
 import pytest
 
-from pytest_gpuconform.runner import launch
+from pytest_gpuconform.session import launch
 
 _SHORTENED = ("target", "level", "stage", "out", "timeout", "model", "trust-remote-code", "baseline", "waivers")
 _LONG_NAMES = {f"--{name}": f"--gpuconform-{name}" for name in (*_SHORTENED, "trial-budget")}

@@ -7,16 +7,17 @@ import click
 
 from pytest_gpuconform.cli import output
 from pytest_gpuconform.cli.output import PATH
+from pytest_gpuconform.environments import venvs
+from pytest_gpuconform.environments.releases import Release, parse_releases
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.files import write_atomically
-from pytest_gpuconform.record import LEVELS, STAGES
 from pytest_gpuconform.reports import require_writable
+from pytest_gpuconform.results.record import LEVELS, STAGES
 from pytest_gpuconform.targets import selection
-from pytest_gpuconform.tracking import bisection, environments
-from pytest_gpuconform.tracking.releases import Release, parse_releases
-from pytest_gpuconform.tracking.tracker import Tracker
-from pytest_gpuconform.tracking.waivers import load_waivers
-from pytest_gpuconform.verdict import judge
+from pytest_gpuconform.track import bisection
+from pytest_gpuconform.track.tracker import Tracker
+from pytest_gpuconform.util.files import write_atomically
+from pytest_gpuconform.verdict.rules import decide
+from pytest_gpuconform.verdict.waivers import load_waivers
 
 
 @click.command(short_help="Run several vLLM releases, and draw releases by boards.")
@@ -77,7 +78,7 @@ def command(
     if bisect and len(releases) < 2:
         raise InputError("--bisect needs at least two releases, or a range such as 0.16.0..0.35.0")
     if clear_cache:
-        output.say(f"Removed {environments.clear_cache()}")
+        output.say(f"Removed {venvs.clear_cache()}")
     if not releases:
         return 0
     require_writable(out)
@@ -91,7 +92,7 @@ def command(
     if not tracker.results:
         raise InputError("; ".join(f"{release.label} {problem}" for release, problem in tracker.problems.items()))
     results = tracker.merged(releases)
-    verdict = judge(results, None, waived)
+    verdict = decide(results, None, waived)
     output.publish(results, verdict, out)
     return verdict.exit_code
 

@@ -8,10 +8,10 @@ import click
 
 from pytest_gpuconform.cli import output
 from pytest_gpuconform.cli.output import PATH
+from pytest_gpuconform.qualify.bundle import DIGEST_NOTICE, verify_bundle
+from pytest_gpuconform.qualify.qualification import Qualification
 from pytest_gpuconform.reports.terminal import Page
 from pytest_gpuconform.reports.wording import at_most
-from pytest_gpuconform.tracking.bundle import DIGEST_NOTICE, verify_bundle
-from pytest_gpuconform.tracking.qualification import Qualification
 
 
 @click.command(short_help="Recompute the verdict of a qualification bundle; needs no GPU.")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from pytest_gpuconform.diagnosis.conditions import When
 from pytest_gpuconform.diagnosis.facts import Facts
-from pytest_gpuconform.record import Finding, Level, Stage
+from pytest_gpuconform.results.record import Finding, Level, Stage
 
 Kind = Literal["fault", "other-error", "harmless", "skip"]
 UNRECOGNISED = "unrecognised"

@@ -45,7 +45,7 @@ def causes_in(found: Scan, facts: Facts) -> list[Cause]:
 def _cause(hit: Hit, found: Scan, facts: Facts) -> Cause:
     code = hit.signature.code
     if code == _TORCH:
-        code = _judge_capability_warning(hit, facts)
+        code = _code_of_capability_warning(hit, facts)
     elif code == _EXTENSION:
         code = _who_lacks_code(hit, facts)
     if entries()[code].kind == "harmless":
@@ -79,7 +79,7 @@ def _who_lacks_code(hit: Hit, facts: Facts) -> str:
     return _TORCH
 
 
-def _judge_capability_warning(hit: Hit, facts: Facts) -> str:
+def _code_of_capability_warning(hit: Hit, facts: Facts) -> str:
     """torch also warns about GPUs that its code does run on."""
     if facts.stage and facts.torch_works:
         return "capability-range-warning"

@@ -1,20 +1,13 @@
 """When a piece of advice applies. A condition on a fact that is not known is left open, and said in words."""
 
-import operator
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec import Struct
+from packaging.specifiers import Specifier, SpecifierSet
 
 from pytest_gpuconform.diagnosis.facts import Facts, release_of
 
-_Numbers = tuple[int, ...]
-_COMPARISONS: dict[str, tuple[Callable[[_Numbers, _Numbers], bool], str]] = {
-    ">=": (operator.ge, "from {}"),
-    "<": (operator.lt, "before {}"),
-    "==": (operator.eq, "{}"),
-}
-_BOUND = re.compile(r"(>=|<|==)([\d.]+)")
+_SIGNS = {">=": "from {}", "<": "before {}", "==": "{}"}
 _PHRASES = {
     "vllm": "vLLM {}",
     "triton": "Triton {}",
@@ -66,18 +59,15 @@ def _passes(value: object, test: object) -> bool:
     if value is None:
         return True
     if isinstance(test, str):
-        return all(_COMPARISONS[sign][0](_numbers(str(value)), _numbers(bound)) for sign, bound in _BOUND.findall(test))
+        return SpecifierSet(test).contains(str(value))
     return value in test if isinstance(test, tuple) else value == test
-
-
-def _numbers(release: str) -> _Numbers:
-    return (*map(int, release.split(".")), 0, 0)[:3]
 
 
 def _in_words(name: str, test: object) -> str:
     if isinstance(test, str):
         spell = (lambda bound: f"{bound[:-1]}.{bound[-1]}") if name == "sm" else str
-        test = " and ".join(_COMPARISONS[sign][1].format(spell(bound)) for sign, bound in _BOUND.findall(test))
+        bounds = map(Specifier, test.split(","))
+        test = " and ".join(_SIGNS[bound.operator].format(spell(bound.version)) for bound in bounds)
     elif isinstance(test, tuple):
         test = " or ".join(test)
     return _PHRASES[name].format(test)

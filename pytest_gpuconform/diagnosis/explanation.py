@@ -9,7 +9,7 @@ from pytest_gpuconform.diagnosis.catalogue import Kind, cause_of, entries, fix_s
 from pytest_gpuconform.diagnosis.causes import Cause, causes_in
 from pytest_gpuconform.diagnosis.facts import Facts
 from pytest_gpuconform.diagnosis.scan import Scan, scan
-from pytest_gpuconform.text import one_line
+from pytest_gpuconform.util.text import one_line
 
 _QUOTE_LIMIT = 500
 _DETECTED = ("gpu", "sm", "host_arch", "driver", "driver_cuda", "vllm", "torch", "torch_cuda", "triton")

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_gpuconform.diagnosis.frames import is_vision, kernel_in, quantization_in
-from pytest_gpuconform.record import Check, Target
+from pytest_gpuconform.results.record import Check, Target
 
 _KERNEL_OF_FAMILY = {
     "rms_norm": "small op",

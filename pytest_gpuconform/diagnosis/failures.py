@@ -4,8 +4,8 @@ from pytest_gpuconform.diagnosis.catalogue import UNRECOGNISED, finding
 from pytest_gpuconform.diagnosis.causes import Cause, causes_in
 from pytest_gpuconform.diagnosis.facts import Facts
 from pytest_gpuconform.diagnosis.scan import scan
-from pytest_gpuconform.record import Finding
-from pytest_gpuconform.text import one_line
+from pytest_gpuconform.results.record import Finding
+from pytest_gpuconform.util.text import one_line
 
 _EVIDENCE_LIMIT = 500
 

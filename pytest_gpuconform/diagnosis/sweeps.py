@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_gpuconform.record import NO_FAULT, Check, Parameter
+from pytest_gpuconform.results.record import NO_FAULT, Check, Parameter
 
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256)
 _FEWEST_FOR_A_RULE = 2  # Values on each side; one odd value is no evidence for "every odd value".

@@ -75,7 +75,7 @@ def monitor_of(uuid: str | None) -> Iterator[Monitor]:
         _optional(pynvml.nvmlShutdown)
 
 
-def judge_ecc(device: Device, samples: Sequence[Sample]) -> None:
+def confirm_ecc(device: Device, samples: Sequence[Sample]) -> None:
     """Only errors between the first sample and the last count against the board."""
     uncorrected = [sample.uncorrected for sample in samples if sample.uncorrected is not None]
     corrected = [sample.corrected for sample in samples if sample.corrected is not None]
@@ -91,7 +91,7 @@ def judge_ecc(device: Device, samples: Sequence[Sample]) -> None:
         device.warn("ecc-errors", f"corrected ECC errors during the soak: {new}")
 
 
-def judge_clocks(device: Device, samples: Sequence[Sample]) -> None:
+def confirm_clocks(device: Device, samples: Sequence[Sample]) -> None:
     reasons = [sample.clock_reasons for sample in samples if sample.clock_reasons is not None]
     if temperatures := [sample.celsius for sample in samples if sample.celsius is not None]:
         device.note(f"the GPU reached {max(temperatures)} °C")

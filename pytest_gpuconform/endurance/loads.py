@@ -23,7 +23,7 @@ class ArithmeticLoad:
         self._a, self._w = device.put(self._product.a), device.put(self._product.w)
         self._dense = device.put(Seeded("heat", size).uniform(size, size).to(self._product.dtype))
         self._right = torch.nn.functional.linear(self._a, self._w)
-        device.expect(self._right, self._product.judge)
+        device.expect(self._right, self._product.compare)
         self.steps = 0
 
     def step(self) -> None:
@@ -33,7 +33,7 @@ class ArithmeticLoad:
         self.steps += 1
         if not torch.equal(out, self._right):
             try:
-                self._product.judge(out.cpu())
+                self._product.compare(out.cpu())
             except Mismatch as mismatch:
                 raise Fault("intermittent-failure", f"round {self.steps} of the soak: {mismatch}") from mismatch
             raise Fault("intermittent-failure", f"round {self.steps} of the soak: two reads of a product differ")
@@ -62,7 +62,7 @@ class MemoryLoad:
     def step(self) -> None:
         block = self.blocks[self.steps % len(self.blocks)]
         if not torch.equal(block, self._window(self._source, self.steps)):
-            self._judge(block)
+            self._compare(block)
             raise Mismatch("the pattern in device memory has changed since it was written")
         block.copy_(self._window(self._source, self.steps + len(self.blocks)))
         self.steps += 1
@@ -71,9 +71,9 @@ class MemoryLoad:
         """Reads every block once more, and holds the last against the CPU's copy of the pattern."""
         for _ in self.blocks:
             self.step()
-        self._judge(self.blocks[self.steps % len(self.blocks)])
+        self._compare(self.blocks[self.steps % len(self.blocks)])
 
-    def _judge(self, block: torch.Tensor) -> None:
+    def _compare(self, block: torch.Tensor) -> None:
         expected = self._window(self._pattern, self.steps).view(torch.uint8)
         name = f"bytes of memory block {self.steps % len(self.blocks)}"
         self._device.expect(block, lambda held: exactly(name, held.view(torch.uint8), expected))

@@ -17,8 +17,8 @@ from pytest_gpuconform.endurance import rank, require_computing
 from pytest_gpuconform.endurance.rank import RANKS, file_of
 from pytest_gpuconform.errors import Fault, Mismatch, Unsupported
 from pytest_gpuconform.oracles.compare import exactly
-from pytest_gpuconform.record import Measurement
-from pytest_gpuconform.text import clipped
+from pytest_gpuconform.results.record import Measurement
+from pytest_gpuconform.util.text import clipped
 
 RANK_COMMAND = (sys.executable, "-m", rank.__name__)
 START_SECONDS = 300.0  # For importing torch, which says nothing about the link.
@@ -48,13 +48,13 @@ def run(device: Device, operation: str, inputs: Sequence[list[torch.Tensor]]) ->
 def arrives_as(name: str, expected: torch.Tensor) -> Oracle:
     """The oracle for data that crossed between two devices."""
 
-    def judge(result: torch.Tensor) -> Measurement:
+    def compare(result: torch.Tensor) -> Measurement:
         try:
             return exactly(name, result, expected)
         except Mismatch as mismatch:
             raise Fault("p2p-corrupt", str(mismatch)) from mismatch
 
-    return judge
+    return compare
 
 
 def _backend_for(device: Device) -> str:

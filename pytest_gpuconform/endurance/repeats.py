@@ -9,7 +9,7 @@ from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device, Oracle
 from pytest_gpuconform.endurance import require_computing
 from pytest_gpuconform.errors import Fault, Mismatch
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
 
 FAULT_RATE = 1 / 20
 MISS_CHANCE = 1e-6

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.endurance import require_computing
-from pytest_gpuconform.endurance.health import Monitor, Sample, judge_clocks, judge_ecc, monitor_of
+from pytest_gpuconform.endurance.health import Monitor, Sample, confirm_clocks, confirm_ecc, monitor_of
 from pytest_gpuconform.endurance.loads import ArithmeticLoad, MemoryLoad
 from pytest_gpuconform.errors import Fault
 
@@ -48,10 +48,10 @@ def run_plan(device: Device, plan: Plan, monitor: Monitor) -> None:
     try:
         _load(device, plan, monitor, samples)
     except (Fault, RuntimeError):
-        judge_ecc(device, [*samples, monitor.sample()])  # Bad memory is the better explanation.
+        confirm_ecc(device, [*samples, monitor.sample()])  # Bad memory is the better explanation.
         raise
-    judge_ecc(device, [*samples, monitor.sample()])
-    judge_clocks(device, samples[1:])
+    confirm_ecc(device, [*samples, monitor.sample()])
+    confirm_clocks(device, samples[1:])
 
 
 def _load(device: Device, plan: Plan, monitor: Monitor, samples: list[Sample]) -> None:

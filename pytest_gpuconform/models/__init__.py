@@ -6,12 +6,12 @@ import shutil
 from pathlib import Path
 
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.files import cache_dir, write_atomically
 from pytest_gpuconform.models import hub
 from pytest_gpuconform.models.architecture import Architecture, describe
 from pytest_gpuconform.models.config import CONFIG_NAME, read_config
 from pytest_gpuconform.models.support import require_support
-from pytest_gpuconform.text import one_line
+from pytest_gpuconform.util.files import cache_dir, write_atomically
+from pytest_gpuconform.util.text import one_line
 
 __all__ = ["MODEL_VARIABLE", "TRUST_VARIABLE", "Architecture", "copy_code", "requested", "resolve", "trusted"]
 

@@ -8,7 +8,7 @@ from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.models.quantization import WHOLE_ROW, Quantization
 from pytest_gpuconform.oracles import gemm, packing
 from pytest_gpuconform.oracles.inputs import Seeded
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
 
 _FINEST_GROUP = 128  # Of the scales in `gemm.exact`, NVFP4 aside.
 _WEIGHT_RANGE = 4  # Weights from -4 to 3 leave room for zero points from 4 to 12 in four bits.
@@ -29,11 +29,11 @@ class Layer:
         """16-bit activations that quantize without loss, whether for each tensor, token or group."""
         return self.product.a_scale.apply(self.product.a).to(self.product.dtype)
 
-    def judge(self, result: torch.Tensor) -> Measurement:
+    def compare(self, result: torch.Tensor) -> Measurement:
         unit = float(self.product.a_scale.values.min() * self.product.w_scale.values.min())
         units = result.double() / unit
         snapped = torch.where((units - units.round()).abs() <= _RESIDUE, units.round(), units)
-        return self.product.judge(snapped * unit)
+        return self.product.compare(snapped * unit)
 
 
 def layer(quantization: Quantization, m: int, n: int, k: int, dtype: str) -> Layer:

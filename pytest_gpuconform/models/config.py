@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.files import as_utf8, read_bounded
+from pytest_gpuconform.util.files import as_utf8, read_bounded
 
 CONFIG_NAME = "config.json"
 LIMIT_MIB = 16

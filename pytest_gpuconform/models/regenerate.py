@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from pytest_gpuconform.deferred import torch
-from pytest_gpuconform.files import write_atomically
 from pytest_gpuconform.models import tiny
 from pytest_gpuconform.oracles.engine import Reference, Sequence, reference_path, rms
 from pytest_gpuconform.oracles.inputs import dtype_of
+from pytest_gpuconform.util.files import write_atomically
 
 # A ragged batch. With the decoded tokens, each sequence crosses the edge of a 16-token KV page.
 _PROMPT_LENGTHS = (96, 45, 15, 3)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_gpuconform.files import cache_dir, write_atomically
 from pytest_gpuconform.models import copy_code, trusted
 from pytest_gpuconform.models.architecture import LAYER_COUNT, Architecture, describe
 from pytest_gpuconform.models.config import CONFIG_NAME, Section, read_config
 from pytest_gpuconform.models.quantization import GPTQ_MODULES, GPTQ_MODULES_KEY
+from pytest_gpuconform.util.files import cache_dir, write_atomically
 
 _FEWEST_LAYERS, _MOST_LAYERS = 2, 8
 # Every so many layers, one is of another kind.

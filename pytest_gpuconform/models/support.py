@@ -5,7 +5,7 @@ from importlib import metadata
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.models.architecture import Architecture
 from pytest_gpuconform.models.config import Section
-from pytest_gpuconform.packages import package_folder
+from pytest_gpuconform.util.packages import package_folder
 
 _TRUST = "--gpuconform-trust-remote-code"
 

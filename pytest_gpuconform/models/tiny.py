@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpuconform.deferred import torch
-from pytest_gpuconform.files import cache_dir, write_atomically
 from pytest_gpuconform.models import formats
 from pytest_gpuconform.models.config import CONFIG_NAME
 from pytest_gpuconform.oracles.inputs import Seeded
+from pytest_gpuconform.util.files import cache_dir, write_atomically
 
 VARIANTS = ("dense", "fp8", "fp8_block", "moe")
 VOCABULARY = 1024

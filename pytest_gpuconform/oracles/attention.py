@@ -15,7 +15,7 @@ from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.oracles.attention_shapes import PAGE_SIZE, Operands, Shape
 from pytest_gpuconform.oracles.compare import unit_roundoff, within
 from pytest_gpuconform.oracles.inputs import Seeded, dtype_of
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
 
 # They differ, so that a swap shows, and are powers of two, so that scaling rounds nothing.
 _DESCALES = {"q": 0.25, "k": 0.5, "v": 2.0}
@@ -42,7 +42,7 @@ class Problem:
     operands: Operands
     solve: Callable[[], tuple[torch.Tensor, torch.Tensor]]  # The answer and its bound. A virtual board never asks.
 
-    def judge(self, out: torch.Tensor) -> Measurement:
+    def compare(self, out: torch.Tensor) -> Measurement:
         return within(f"attention, {self.name}", out, *self.solve())
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.oracles.compare import unit_roundoff, within
 from pytest_gpuconform.oracles.inputs import Seeded, dtype_of
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
 
 _HEADS = 4
 
@@ -18,7 +18,7 @@ class Rotation:
     cos: torch.Tensor  # [patches, head / 2]
     sin: torch.Tensor
 
-    def judge(self, out: torch.Tensor) -> Measurement:
+    def compare(self, out: torch.Tensor) -> Measurement:
         """Two products and their sum may each be rounded to the dtype."""
         first, second = self.x.double().chunk(2, dim=-1)
         cos, sin = self.cos.double()[:, None], self.sin.double()[:, None]

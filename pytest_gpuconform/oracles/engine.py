@@ -9,9 +9,9 @@ import msgspec
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.errors import Mismatch, Unavailable
-from pytest_gpuconform.files import shipped
 from pytest_gpuconform.oracles.compare import within
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
+from pytest_gpuconform.util.files import shipped
 
 # Multiples of the RMS error of a plain implementation in the same precision.
 RMS_FACTOR = 2.5
@@ -74,7 +74,7 @@ def rms(values: torch.Tensor) -> float:
     return float(values.double().square().mean().sqrt())
 
 
-def judge_top_p(steps: torch.Tensor) -> Measurement:
+def compare_top_p(steps: torch.Tensor) -> Measurement:
     """Each row holds the log-probability of a sampled token, then the largest ones of its step.
 
     A token is in the nucleus if those that are more likely hold less than TOP_P together.

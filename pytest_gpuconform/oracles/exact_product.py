@@ -11,7 +11,7 @@ from pytest_gpuconform.errors import Mismatch
 from pytest_gpuconform.oracles.compare import exactly, require_shape
 from pytest_gpuconform.oracles.inputs import Seeded
 from pytest_gpuconform.oracles.scales import Scales
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
 
 _NAME = "exact product"
 _PROBE_LIMIT = 2**14  # Keeps every sum of the test exact in float64, for N up to 2**18.
@@ -69,7 +69,7 @@ class ExactProduct:
     weights: Weights
     bias: torch.Tensor
 
-    def judge(self, result: torch.Tensor) -> Measurement:
+    def compare(self, result: torch.Tensor) -> Measurement:
         require_shape(_NAME, result, (len(self.columns), len(self.bias)))
         suspects = self._suspect_rows(result)
         for row in suspects:

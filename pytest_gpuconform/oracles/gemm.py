@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.oracles.compare import (
     FP32_STEP,
-    Judge,
+    Oracle,
     require_shape,
     rounding_error,
     unit_roundoff,
@@ -22,7 +22,7 @@ from pytest_gpuconform.oracles.exact_product import ExactProduct, Weights, draw_
 from pytest_gpuconform.oracles.inputs import Seeded, dtype_of, run_seed
 from pytest_gpuconform.oracles.packing import E2M1
 from pytest_gpuconform.oracles.scales import SCALINGS, Scales
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
 
 _MOST_TERMS = 256
 _LARGEST_BIAS = 2  # In units of the largest row scale times the column's scale.
@@ -41,7 +41,12 @@ class Product:
     w_scale: Scales
     bias: torch.Tensor | None  # [N], in `dtype`
     dtype: torch.dtype  # Of the result.
-    judge: Judge
+    compare: Oracle
+
+    @property
+    def judge(self) -> Oracle:
+        """A released name of `compare`."""
+        return self.compare
 
 
 def exact(
@@ -82,7 +87,7 @@ def exact(
     a = _encode_signs(torch.zeros(m, k, dtype=torch.int8).scatter_(1, columns, signs), operand_type)
     reference = ExactProduct(columns, signs * a_scale.at(columns), a_scale.row_units(), weights, offsets)
     given_bias = offsets.to(result_type) if bias else None
-    return Product(a, weights.encoded, a_scale, weights.scale, given_bias, result_type, reference.judge)
+    return Product(a, weights.encoded, a_scale, weights.scale, given_bias, result_type, reference.compare)
 
 
 def rounded(
@@ -105,24 +110,24 @@ def rounded(
     if tf32:
         relative += 2 * _TF32_STEP
 
-    def judge(result: torch.Tensor) -> Measurement:
+    def compare(result: torch.Tensor) -> Measurement:
         left, right = a_scale.apply(a), w_scale.apply(w)
         expected = left @ right.T
         summing = relative * (left.abs() @ right.abs().T)
         return within("product", result, expected, summing + rounding_error(expected.abs() + summing, dtype_of(dtype)))
 
-    return Product(a, w, a_scale, w_scale, None, dtype_of(dtype), judge)
+    return Product(a, w, a_scale, w_scale, None, dtype_of(dtype), compare)
 
 
-def each_of(products: list[Product]) -> Judge:
-    """The judge of a batched product."""
+def each_of(products: list[Product]) -> Oracle:
+    """The oracle of a batched product."""
 
-    def judge(results: torch.Tensor) -> Measurement:
+    def compare(results: torch.Tensor) -> Measurement:
         require_shape("batched product", results, (len(products), len(products[0].a), len(products[0].w)))
-        measurements = [product.judge(result) for product, result in zip(products, results, strict=True)]
+        measurements = [product.compare(result) for product, result in zip(products, results, strict=True)]
         return max(measurements, key=lambda measurement: measurement.error)
 
-    return judge
+    return compare
 
 
 @functools.lru_cache(maxsize=2)  # A sweep over M shares one large weight.

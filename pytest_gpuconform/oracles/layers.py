@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytest_gpuconform.deferred import torch
-from pytest_gpuconform.oracles.compare import FP32_STEP, Judge, exactly, rounding_error, unit_roundoff, within
+from pytest_gpuconform.oracles.compare import FP32_STEP, Oracle, exactly, rounding_error, unit_roundoff, within
 from pytest_gpuconform.oracles.inputs import Seeded, dtype_of
-from pytest_gpuconform.oracles.quantization import judge_codes
+from pytest_gpuconform.oracles.quantization import compare_codes
 from pytest_gpuconform.oracles.tensor import Problem, equal_to
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
 
 EPSILON = 1e-6
 # Rows of the second size have a variance near EPSILON; those of the third have squares that overflow FP16.
@@ -35,9 +35,9 @@ class Norm:
     x: torch.Tensor
     residual: torch.Tensor
     weight: torch.Tensor
-    judge: Judge  # Of the norm of x.
-    judge_sum: Judge  # Of x + residual.
-    judge_fused: Judge  # Of the norm of x + residual.
+    compare: Oracle  # Of the norm of x.
+    compare_sum: Oracle  # Of x + residual.
+    compare_fused: Oracle  # Of the norm of x + residual.
 
 
 def rms_norm(tokens: int, hidden: int, dtype: str, variant: int = 0) -> Norm:
@@ -48,19 +48,19 @@ def rms_norm(tokens: int, hidden: int, dtype: str, variant: int = 0) -> Norm:
     x, residual = ((seeded.normal(2, tokens, hidden) / grid).round() * grid * sizes).to(kind)
     weight = (1 + seeded.uniform(hidden) / 2).to(kind)
 
-    def judge_norm_of(summands: torch.Tensor) -> Judge:
-        def judge(result: torch.Tensor) -> Measurement:
+    def compare_norm_of(summands: torch.Tensor) -> Oracle:
+        def compare(result: torch.Tensor) -> Measurement:
             rows = summands.double()
             expected = rows * (rows.square().mean(dim=-1, keepdim=True) + EPSILON).rsqrt() * weight.double()
             # The root halves the error of the sum, whose additions each round by half a step.
             in_fp32 = (hidden / 4 + 8) * FP32_STEP * expected.abs()
             return within("RMS norm", result, expected, in_fp32 + rounding_error(expected, kind, roundings=2))
 
-        return judge
+        return compare
 
     total = x.float() + residual.float()
     assert torch.equal(total.to(kind).float(), total), "the exact sum must be representable"
-    return Norm(x, residual, weight, judge_norm_of(x), equal_to("residual", total), judge_norm_of(total))
+    return Norm(x, residual, weight, compare_norm_of(x), equal_to("residual", total), compare_norm_of(total))
 
 
 def gated_activation(name: str, tokens: int, width: int, dtype: str, variant: int = 0) -> Problem:
@@ -68,7 +68,7 @@ def gated_activation(name: str, tokens: int, width: int, dtype: str, variant: in
     function, function_error = _ACTIVATIONS[name]
     x = (Seeded("activation", tokens, width, variant).normal(tokens, 2 * width) * 2).to(dtype_of(dtype))
 
-    def judge(result: torch.Tensor) -> Measurement:
+    def compare(result: torch.Tensor) -> Measurement:
         gate, up = x.double().chunk(2, dim=-1)
         activated = function(gate)
         in_fp32 = function_error * gate.abs()
@@ -76,7 +76,7 @@ def gated_activation(name: str, tokens: int, width: int, dtype: str, variant: in
         expected = activated * up
         return within(f"{name} and mul", result, expected, first + rounding_error(expected.abs() + first, x.dtype))
 
-    return Problem(x, judge)
+    return Problem(x, compare)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Rotary:
     cos_sin: torch.Tensor  # [positions, rotated]: the cosines, then the sines.
     neox: bool  # Pairs are (i, i + rotated / 2), and otherwise neighbours.
 
-    def judge(self, result: torch.Tensor) -> Measurement:
+    def compare(self, result: torch.Tensor) -> Measurement:
         rotated = self.cos_sin.shape[1]
         cos, sin = self.cos_sin[self.positions, None].double().chunk(2, dim=-1)
         heads = slice(self.heads + self.kv_heads)
@@ -124,13 +124,13 @@ class CacheWrite:
     slots: torch.Tensor  # -1 is a padding token, which is not written.
     scales: torch.Tensor  # [2]: an FP8 cache holds the keys and the values divided by these.
 
-    def judge(self, cache: torch.Tensor) -> Measurement:
+    def compare(self, cache: torch.Tensor) -> Measurement:
         expected, real = self.cache.double(), self.slots >= 0
         written = self.new[real].double() / self.scales.double()[:, None, None]
         expected.flatten(1, 2)[:, self.slots[real]] = written.transpose(0, 1)
         if self.cache.dtype == self.new.dtype:
             return exactly("KV cache", cache, expected)
-        return judge_codes("FP8 KV cache", cache, expected, "fp8")
+        return compare_codes("FP8 KV cache", cache, expected, "fp8")
 
 
 def cache_write(tokens: int, kv_heads: int, head: int, dtype: str, fp8: bool = False) -> CacheWrite:

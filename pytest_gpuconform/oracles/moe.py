@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.oracles.compare import exactly, unit_roundoff, within
 from pytest_gpuconform.oracles.inputs import Seeded, dtype_of
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
 
 # A fast FP32 exponential of an argument up to 8 is within 11 ulp; a sum of 512 terms adds 256 at the very worst.
 _SOFTMAX_ERROR = 300 * 2.0**-23
@@ -20,10 +20,10 @@ class Routing:
     topk: int
     renormalize: bool
 
-    def judge_ids(self, ids: torch.Tensor) -> Measurement:
+    def compare_ids(self, ids: torch.Tensor) -> Measurement:
         return exactly("chosen experts", ids, self.logits.topk(self.topk).indices)
 
-    def judge_weights(self, weights: torch.Tensor) -> Measurement:
+    def compare_weights(self, weights: torch.Tensor) -> Measurement:
         expected = self.logits.double().softmax(-1).topk(self.topk).values
         if self.renormalize:
             expected = expected / expected.sum(-1, keepdim=True)
@@ -44,7 +44,7 @@ class Mixture:
     weights: torch.Tensor  # float32 [tokens, topk]
     ids: torch.Tensor  # int32 [tokens, topk]
 
-    def judge(self, out: torch.Tensor) -> Measurement:
+    def compare(self, out: torch.Tensor) -> Measurement:
         """A token may have twice the error of a plain implementation, and three roundings of each expert's share."""
         dtype = self.x.dtype
         shares = self._shares(lambda values: values)

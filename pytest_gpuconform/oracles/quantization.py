@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.oracles import packing
-from pytest_gpuconform.oracles.compare import FP32_STEP, Judge, between, require_shape, within
+from pytest_gpuconform.oracles.compare import FP32_STEP, Oracle, between, require_shape, within
 from pytest_gpuconform.oracles.inputs import Seeded, dtype_of
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
 
 GROUP = 128
 NVFP4_GROUP = 16
@@ -24,11 +24,11 @@ _QUOTIENT_ERROR = 16 * FP32_STEP
 class Quantization:
     x: torch.Tensor
     scale: torch.Tensor | None  # Given to the kernel, where it does not find its own.
-    judge: Judge
-    judge_scale: Judge
+    compare: Oracle
+    compare_scale: Oracle
 
 
-def judge_codes(name: str, codes: torch.Tensor, quotients: torch.Tensor, to: str) -> Measurement:
+def compare_codes(name: str, codes: torch.Tensor, quotients: torch.Tensor, to: str) -> Measurement:
     """Each code is the nearest one to its quotient, and saturates."""
     low, high = (nearest(quotients * (1 + side * _QUOTIENT_ERROR), to) for side in (-1, 1))
     return between(name, codes, low, high)
@@ -54,13 +54,13 @@ def activations(to: str, scaling: str, tokens: int, hidden: int, dtype: str) -> 
         found = x.double().view(-1, width).abs().amax(dim=1) / _LARGEST[to]
         return found if given is None else given.double()
 
-    def judge(codes: torch.Tensor) -> Measurement:
-        return judge_codes(f"{to} values", codes, (x.double().view(-1, width) / scales()[:, None]).view_as(x), to)
+    def compare(codes: torch.Tensor) -> Measurement:
+        return compare_codes(f"{to} values", codes, (x.double().view(-1, width) / scales()[:, None]).view_as(x), to)
 
-    def judge_scale(found: torch.Tensor) -> Measurement:
+    def compare_scale(found: torch.Tensor) -> Measurement:
         return within(f"{to} scales", found.flatten(), scales(), _QUOTIENT_ERROR * scales())
 
-    return Quantization(x, given, judge, judge_scale)
+    return Quantization(x, given, compare, compare_scale)
 
 
 def nvfp4(tokens: int, hidden: int, dtype: str) -> Quantization:
@@ -72,16 +72,16 @@ def nvfp4(tokens: int, hidden: int, dtype: str) -> Quantization:
     def unrounded_scales() -> torch.Tensor:
         return groups.abs().amax(dim=-1) * global_scale.double() / _LARGEST["fp4"]
 
-    def judge(packed: torch.Tensor) -> Measurement:
+    def compare(packed: torch.Tensor) -> Measurement:
         quotients = groups * global_scale.double() / nearest(unrounded_scales(), "fp8")[..., None]
-        return judge_codes("NVFP4 values", packing.unpack_fp4(packed), quotients.view_as(x), "fp4")
+        return compare_codes("NVFP4 values", packing.unpack_fp4(packed), quotients.view_as(x), "fp4")
 
-    def judge_scale(tiled: torch.Tensor) -> Measurement:
+    def compare_scale(tiled: torch.Tensor) -> Measurement:
         require_shape("NVFP4 scales", tiled, packing.tiled_shape(*groups.shape[:2]))
         found = packing.untile_scales(tiled.float())[:tokens, : groups.shape[1]]
-        return judge_codes("NVFP4 scales", found, unrounded_scales(), "fp8")
+        return compare_codes("NVFP4 scales", found, unrounded_scales(), "fp8")
 
-    return Quantization(x, global_scale, judge, judge_scale)
+    return Quantization(x, global_scale, compare, compare_scale)
 
 
 def _uneven_rows(tokens: int, hidden: int, group: int, dtype: str) -> torch.Tensor:

@@ -9,7 +9,7 @@ from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.errors import Mismatch
 from pytest_gpuconform.oracles.compare import within
 from pytest_gpuconform.oracles.inputs import Seeded
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
 
 DRAWS = 16
 _ROWS = 128
@@ -27,7 +27,7 @@ class Sampling:
     p: torch.Tensor | None  # float32 [rows]
     allowed: torch.Tensor  # int64 [rows, tokens], the likeliest first.
 
-    def judge(self, tokens: torch.Tensor) -> Measurement:
+    def compare(self, tokens: torch.Tensor) -> Measurement:
         """`tokens` is [draws, rows]. The bound on frequencies is Hoeffding's."""
         if tokens.shape != (DRAWS, _ROWS):
             raise Mismatch(f"sampled tokens: shape {tuple(tokens.shape)}, expected {(DRAWS, _ROWS)}")

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytest_gpuconform.deferred import torch
-from pytest_gpuconform.oracles.compare import FP32_STEP, Judge, exactly, require_shape, rounding_error, within
+from pytest_gpuconform.oracles.compare import FP32_STEP, Oracle, exactly, require_shape, rounding_error, within
 from pytest_gpuconform.oracles.inputs import Seeded, dtype_of
-from pytest_gpuconform.record import Measurement
+from pytest_gpuconform.results.record import Measurement
 
 # CUDA's math library documents at most 4 ulp for the functions below; twice that leaves room for the CPU's.
 _FUNCTION_ERROR = 8 * FP32_STEP
@@ -22,17 +22,17 @@ class Problem:
     """One input on the CPU, and the judge of what a kernel makes of it."""
 
     x: torch.Tensor
-    judge: Judge
+    compare: Oracle
 
 
 @dataclass(frozen=True)
 class Pair:
     x: torch.Tensor
     y: torch.Tensor
-    judge: Judge
+    compare: Oracle
 
 
-def equal_to(name: str, expected: torch.Tensor) -> Judge:
+def equal_to(name: str, expected: torch.Tensor) -> Oracle:
     return functools.partial(exactly, name, expected=expected)
 
 
@@ -46,25 +46,25 @@ def multiply_add(size: int, dtype: str, variant: int = 0) -> Pair:
     seeded = Seeded("multiply_add", size, variant)
     x, y = seeded.normal(2, size).to(dtype_of(dtype))
 
-    def judge(result: torch.Tensor) -> Measurement:
+    def compare(result: torch.Tensor) -> Measurement:
         product = x.double() * y.double()
         expected = product + x.double()
         first = rounding_error(product, x.dtype)
         second = rounding_error(expected.abs() + first, x.dtype)
         return within("x * y + x", result, expected, first + second + FP32_STEP * expected.abs())
 
-    return Pair(x, y, judge)
+    return Pair(x, y, compare)
 
 
 def function(name: str, size: int, dtype: str) -> Problem:
     """`torch.exp`, `torch.rsqrt` and the like, on values from 1/8 to 8."""
     x = (Seeded("function", size).uniform(size).abs() * 7.875 + 0.125).to(dtype_of(dtype))
 
-    def judge(result: torch.Tensor) -> Measurement:
+    def compare(result: torch.Tensor) -> Measurement:
         expected = getattr(torch, name)(x.double())
         return within(name, result, expected, rounding_error(expected, x.dtype) + _FUNCTION_ERROR * expected.abs())
 
-    return Problem(x, judge)
+    return Problem(x, compare)
 
 
 def reduction(name: str, rows: int, columns: int) -> Problem:
@@ -80,14 +80,14 @@ def softmax(rows: int, columns: int, dtype: str) -> Problem:
     """An FP32 softmax of each row. Logits near 100 overflow a kernel that does not subtract the maximum."""
     x = (Seeded("softmax", rows, columns).normal(rows, columns) * 2 + 100).to(dtype_of(dtype))
 
-    def judge(result: torch.Tensor) -> Measurement:
+    def compare(result: torch.Tensor) -> Measurement:
         expected = x.double().softmax(dim=-1)
         # A fast exp loses about one step for each unit of its argument, in a term and again in the sum. No thread
         # or vector lane adds more than a quarter of the terms.
         steps = 2 * (float(x.max() - x.min()) + 8) + columns / 8
         return within("softmax", result, expected, steps * FP32_STEP * expected)
 
-    return Problem(x, judge)
+    return Problem(x, compare)
 
 
 def shuffled(rows: int, columns: int) -> torch.Tensor:
@@ -96,7 +96,7 @@ def shuffled(rows: int, columns: int) -> torch.Tensor:
     return torch.stack([seeded.permutation(columns) for _ in range(rows)]).float() - columns // 2
 
 
-def drawn_from(distribution: str, count: int) -> Judge:
+def drawn_from(distribution: str, count: int) -> Oracle:
     """Judges `count` independent samples of "uniform", "normal" or "exponential"."""
     cumulative: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
         "uniform": lambda x: x,
@@ -104,21 +104,21 @@ def drawn_from(distribution: str, count: int) -> Judge:
         "exponential": lambda x: -torch.expm1(-x),
     }
 
-    def judge(samples: torch.Tensor) -> Measurement:
+    def compare(samples: torch.Tensor) -> Measurement:
         require_shape(distribution, samples, (count,))
         quantiles = cumulative[distribution](samples.double())
         # Differences of independent quantiles, modulo 1, are uniform too: this shows repeats and correlation.
         half = count // 2
         neighbours = (quantiles[: 2 * half : 2] - quantiles[1 : 2 * half : 2]) % 1
         halves = (quantiles[:half] - quantiles[half : 2 * half]) % 1
-        _judge_uniform(f"{distribution}, differences of neighbours", neighbours)
-        _judge_uniform(f"{distribution}, differences of the two halves", halves)
-        return _judge_uniform(f"{distribution} quantiles", quantiles)
+        _compare_uniform(f"{distribution}, differences of neighbours", neighbours)
+        _compare_uniform(f"{distribution}, differences of the two halves", halves)
+        return _compare_uniform(f"{distribution} quantiles", quantiles)
 
-    return judge
+    return compare
 
 
-def _judge_uniform(name: str, quantiles: torch.Tensor) -> Measurement:
+def _compare_uniform(name: str, quantiles: torch.Tensor) -> Measurement:
     """The Dvoretzky-Kiefer-Wolfowitz inequality bounds how far sorted uniform samples stray from even steps."""
     count = len(quantiles)
     steps = (torch.arange(count, dtype=torch.float64) + 0.5) / count

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.files import write_atomically
+from pytest_gpuconform.util.files import write_atomically
 
 if TYPE_CHECKING:
-    from pytest_gpuconform.record import Results
-    from pytest_gpuconform.verdict import Verdict
+    from pytest_gpuconform.results.record import Results
+    from pytest_gpuconform.verdict.rules import Verdict
 
 
 def require_writable(folder: Path) -> None:
@@ -27,8 +27,8 @@ def require_writable(folder: Path) -> None:
 def write_reports(results: Results, verdict: Verdict, folder: Path) -> list[Path]:
     """Writes the report folder and returns its files. The record comes first: the rest can be drawn from it."""
     # Imported here, so that a command which only prints does not load the page templates' engine.
-    from pytest_gpuconform import result_file
     from pytest_gpuconform.reports import bug_report, html, markdown
+    from pytest_gpuconform.results import result_file
 
     written = [folder / result_file.NAME]
     result_file.save(results, written[0])

@@ -4,11 +4,11 @@ import json
 
 import msgspec
 
-from pytest_gpuconform.binaries.result import Audit
+from pytest_gpuconform.audit.result import Audit
 from pytest_gpuconform.reports.audit_matrix import LEGEND_LINE, matrix_of, text_rows
 from pytest_gpuconform.reports.audit_wording import NOTICE, headline, sections, source_line, tone
 from pytest_gpuconform.reports.terminal import Page
-from pytest_gpuconform.text import one_line
+from pytest_gpuconform.util.text import one_line
 
 _MOST_COLUMNS = 8
 _WIDEST_CELL = 60

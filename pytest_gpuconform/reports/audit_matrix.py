@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from pytest_gpuconform.binaries.families import TORCH, stack_families
-from pytest_gpuconform.binaries.result import Audit, Cell, Verdict
+from pytest_gpuconform.audit.families import TORCH, stack_families
+from pytest_gpuconform.audit.result import Audit, Cell, Verdict
 from pytest_gpuconform.reports.audit_wording import board_label
 
 UNMATCHED = "other vLLM kernels"

@@ -1,7 +1,7 @@
 """An audit as Markdown, and as one offline HTML file."""
 
 from pytest_gpuconform import __version__
-from pytest_gpuconform.binaries.result import Audit
+from pytest_gpuconform.audit.result import Audit
 from pytest_gpuconform.reports.audit_matrix import LEGEND, LEGEND_LINE, matrix_of
 from pytest_gpuconform.reports.audit_wording import NOTICE, headline, sections, source_line, tone
 from pytest_gpuconform.reports.escaping import markdown_table, markdown_text, templates

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from pytest_gpuconform.binaries.families import stack_families
-from pytest_gpuconform.binaries.result import Audit, Cell, Change, Source, Verdict
-from pytest_gpuconform.queries import counted, grouped, listed
+from pytest_gpuconform.audit.families import stack_families
+from pytest_gpuconform.audit.result import Audit, Cell, Change, Source, Verdict
 from pytest_gpuconform.reports.wording import Entry, Section, at_most
+from pytest_gpuconform.results.queries import counted, grouped, listed
 
 NOTICE = "Static audit: nothing ran. It can show that code is missing, never that a board works."
 _NO_CUDA = ("cpu-only", "rocm")

@@ -1,13 +1,13 @@
 """A bug report to paste into a public tracker: fingerprint, first failure, rerun command and workarounds tried."""
 
-from pytest_gpuconform.queries import evidence_of, fingerprint, listed, release_of
-from pytest_gpuconform.record import Results
 from pytest_gpuconform.reports import wording
 from pytest_gpuconform.reports.escaping import markdown_block, markdown_table, markdown_text
 from pytest_gpuconform.reports.markdown import entry_blocks
 from pytest_gpuconform.reports.privacy import Scrubber, is_secret
-from pytest_gpuconform.text import clipped, printable
-from pytest_gpuconform.verdict import Verdict
+from pytest_gpuconform.results.queries import evidence_of, fingerprint, listed, release_of
+from pytest_gpuconform.results.record import Results
+from pytest_gpuconform.util.text import clipped, printable
+from pytest_gpuconform.verdict.rules import Verdict
 
 _LOG_CHARACTERS = 12_000  # GitHub takes 65,536 for a whole issue.
 _SIMULATED = (

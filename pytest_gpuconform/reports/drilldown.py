@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 from markupsafe import Markup
 
-from pytest_gpuconform.queries import fingerprint, grouped
-from pytest_gpuconform.record import Check, Target, Trial
 from pytest_gpuconform.reports import wording
 from pytest_gpuconform.reports.matrix import STATES, Column
 from pytest_gpuconform.reports.wording import Entry
-from pytest_gpuconform.text import clipped, printable
-from pytest_gpuconform.verdict import Verdict, key_of
+from pytest_gpuconform.results.queries import fingerprint, grouped
+from pytest_gpuconform.results.record import Check, Target, Trial
+from pytest_gpuconform.util.text import clipped, printable
+from pytest_gpuconform.verdict.rules import Verdict, key_of
 
 _LOG_CHARACTERS = 8_000
 _LOGS_PER_PAGE = 12_000_000  # Characters. Each cell gets an equal share, and always its first log.

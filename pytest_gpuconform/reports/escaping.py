@@ -8,7 +8,7 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from pytest_gpuconform.text import one_line, printable
+from pytest_gpuconform.util.text import one_line, printable
 
 # An underscore between letters or digits has no meaning in Markdown, and check names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= )")

@@ -1,18 +1,18 @@
-"""Lays the matrix out for a page: a row for each board, and the ladder once for each release."""
+"""Lays the matrix out for a page: a row for each board, and the stages once for each release."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pytest_gpuconform.record import STAGES, Stage
 from pytest_gpuconform.reports import matrix
 from pytest_gpuconform.reports.matrix import Cell, Column
-from pytest_gpuconform.tracking.diff import classify
+from pytest_gpuconform.results.record import STAGES, Stage
+from pytest_gpuconform.verdict.diff import classify
 
 _MOST_RELEASES_ABREAST = 6  # With more, each release of a board gets a row.
 
 
 @dataclass
-class Ladder:
+class Slot:
     """One column of the matrix, as it stands in a row."""
 
     number: int  # Of the column, for the drill-down.
@@ -24,12 +24,12 @@ class Ladder:
 class Row:
     name: str
     line: int  # Rows of one board share it.
-    ladders: list[Ladder | None]  # For each of the grid's releases.
+    slots: list[Slot | None]  # For each of the grid's releases.
     differing: set[Stage] = field(default_factory=set)
 
     @property
     def columns(self) -> list[Column]:
-        return [ladder.column for ladder in self.ladders if ladder]
+        return [slot.column for slot in self.slots if slot]
 
 
 @dataclass
@@ -53,15 +53,15 @@ def grid_of(columns: list[Column]) -> Grid:
     rows = []
     for number, line in enumerate(lines):
         history = [line[release] for release in releases if release in line]
-        ladders = {
-            column.release: Ladder(numbers[id(column)], column, dict(_moves(previous, column)))
+        slots = {
+            column.release: Slot(numbers[id(column)], column, dict(_moves(previous, column)))
             for previous, column in zip([None, *history], history, strict=False)
         }
         differing = _differing(history) if across_releases else between_boards
         if abreast:
-            rows.append(Row(matrix.name_of(line), number, [ladders.get(release) for release in releases], differing))
+            rows.append(Row(matrix.name_of(line), number, [slots.get(release) for release in releases], differing))
         else:
-            rows += [Row(matrix.name_of(line), number, [ladder], differing) for ladder in ladders.values()]
+            rows += [Row(matrix.name_of(line), number, [slot], differing) for slot in slots.values()]
     return Grid(releases if abreast else [""], rows, across_releases)
 
 

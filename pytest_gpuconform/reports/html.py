@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from pytest_gpuconform.queries import listed
-from pytest_gpuconform.record import STAGES, Results
-from pytest_gpuconform.reports import drilldown, matrix, wording
+from pytest_gpuconform.reports import drilldown, matrix, summary, wording
 from pytest_gpuconform.reports.escaping import templates
 from pytest_gpuconform.reports.grid import grid_of
 from pytest_gpuconform.reports.matrix import STATES, Column
-from pytest_gpuconform.verdict import Verdict
+from pytest_gpuconform.results.queries import listed
+from pytest_gpuconform.results.record import STAGES, Results
+from pytest_gpuconform.verdict.rules import Verdict
 
 _MOST_CAUSES = 60
 
@@ -30,6 +30,7 @@ def _view(results: Results, verdict: Verdict, columns: list[Column]) -> dict[str
     return {
         "results": results,
         "verdict": verdict,
+        "headline": summary.headline(verdict),
         "levels": listed(target.scope.level for target in results.targets),
         "stages": STAGES,
         "grid": grid_of(columns),

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterator
 
-from pytest_gpuconform.record import STAGES, Results
-from pytest_gpuconform.reports import matrix, wording
+from pytest_gpuconform.reports import matrix, summary, wording
 from pytest_gpuconform.reports.escaping import markdown_advice, markdown_block, markdown_table, markdown_text
 from pytest_gpuconform.reports.matrix import STATES, Column
 from pytest_gpuconform.reports.wording import Entry, Section
-from pytest_gpuconform.verdict import Verdict
+from pytest_gpuconform.results.record import STAGES, Results
+from pytest_gpuconform.verdict.rules import Verdict
 
 _MOST_CAUSES, _COLUMNS_PER_TABLE = 30, 12
 
@@ -18,7 +18,7 @@ def render(results: Results, verdict: Verdict) -> str:
     causes, others = wording.cause_sections(verdict, _MOST_CAUSES)
     if others:
         causes.append(Section("Further causes", "failed", [Entry("", line) for line in others]))
-    blocks = ["# GPU conformance", f"**{markdown_text(verdict.headline)}**", *_tables(columns)]
+    blocks = ["# GPU conformance", f"**{markdown_text(summary.headline(verdict))}**", *_tables(columns)]
     for section in causes + wording.other_sections(verdict, columns):
         blocks += [f"## {markdown_text(section.title)}", *entry_blocks(section.entries)]
     return "\n\n".join(blocks) + "\n"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from pytest_gpuconform.queries import (
+from pytest_gpuconform.results.queries import (
     board_of,
     checks_by_target,
     counted,
@@ -17,9 +17,9 @@ from pytest_gpuconform.queries import (
     release_of,
     short_name,
 )
-from pytest_gpuconform.record import STAGES, Check, Results, Stage, Target
-from pytest_gpuconform.tracking.diff import stack_changes
-from pytest_gpuconform.verdict import Verdict, leaves_gap
+from pytest_gpuconform.results.record import STAGES, Check, Results, Stage, Target
+from pytest_gpuconform.verdict.diff import stack_changes
+from pytest_gpuconform.verdict.rules import Verdict, leaves_gap
 
 
 class Look(NamedTuple):

@@ -5,16 +5,19 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
+from rich.console import Console
 from rich.style import Style
+from rich.table import Table
+from rich.text import Text
 
-from pytest_gpuconform.queries import board_of
-from pytest_gpuconform.record import STAGES, Results
-from pytest_gpuconform.reports import changes, matrix, wording
+from pytest_gpuconform.reports import changes, matrix, summary, wording
 from pytest_gpuconform.reports.matrix import STATES, Column
 from pytest_gpuconform.reports.wording import Entry, Section
-from pytest_gpuconform.text import one_line, printable
-from pytest_gpuconform.tracking.diff import Diff
-from pytest_gpuconform.verdict import Verdict
+from pytest_gpuconform.results.queries import board_of
+from pytest_gpuconform.results.record import STAGES, Results
+from pytest_gpuconform.util.text import one_line, printable
+from pytest_gpuconform.verdict.diff import Diff
+from pytest_gpuconform.verdict.rules import Verdict
 
 _STYLES = {
     "failed": "bold red",
@@ -84,9 +87,15 @@ class Page:
             blocks[-1].append(index)
         for block in blocks:
             self.gap()
+            grid = Table.grid(padding=(0, spacing, 0, 0))
             for row in rows:
-                padded = (self._painted(*row[i]) + " " * (widths[i] - cell_len(row[i][0]) + spacing) for i in block)
-                self.lines.append("".join(padded).rstrip())
+                grid.add_row(*(Text.assemble((row[i][0], _STYLES.get(row[i][1], ""))) for i in block))
+            console = Console(
+                width=sum(widths) + spacing * len(widths), color_system="standard" if self.colour else None
+            )
+            with console.capture() as drawn:
+                console.print(grid)
+            self.lines += [line.rstrip() for line in drawn.get().splitlines()]
 
     def fits(self, rows: list[list[Spot]], spacing: int) -> bool:
         return sum(width + spacing for width in _widths(rows)) - spacing <= self.width
@@ -111,7 +120,7 @@ class Page:
 def render(results: Results, verdict: Verdict, *, width: int = 80, colour: bool = False) -> str:
     page = Page(width, colour)
     columns = matrix.columns_of(results, verdict)
-    page.paragraph(verdict.evidence_notice, "unmeasured")
+    page.paragraph(summary.evidence_notice(results), "unmeasured")
     causes, others = wording.cause_sections(verdict, _MOST_CAUSES)
     for section in causes:
         page.section(section)
@@ -120,7 +129,7 @@ def render(results: Results, verdict: Verdict, *, width: int = 80, colour: bool 
     for section in wording.other_sections(verdict, columns):
         page.section(section)
     page.gap()
-    page.line(verdict.headline, verdict.status)
+    page.line(summary.headline(verdict), verdict.status)
     return str(page)
 
 

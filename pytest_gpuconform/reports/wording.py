@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_gpuconform.causes import Cause
-from pytest_gpuconform.queries import counted, grouped, listed, short_name
-from pytest_gpuconform.record import NO_FAULT, Check, Finding, Results, Target, Trial
-from pytest_gpuconform.reports import changes
+from pytest_gpuconform.reports import changes, summary
 from pytest_gpuconform.reports.matrix import Column, by_board, by_release, name_of
-from pytest_gpuconform.text import one_line
-from pytest_gpuconform.tracking.diff import Diff, compare
-from pytest_gpuconform.verdict import Verdict
+from pytest_gpuconform.results.queries import counted, grouped, listed, short_name
+from pytest_gpuconform.results.record import NO_FAULT, Check, Finding, Results, Target, Trial
+from pytest_gpuconform.util.text import one_line
+from pytest_gpuconform.verdict.causes import Cause
+from pytest_gpuconform.verdict.diff import Diff, compare
+from pytest_gpuconform.verdict.rules import Verdict
 
 _MOST_LINES = 4
 
@@ -95,18 +95,17 @@ def trial_entries(trials: Sequence[Trial], target: Target) -> Iterator[Entry]:
 
 def other_sections(verdict: Verdict, columns: Sequence[Column]) -> list[Section]:
     """Everything beside the causes, most urgent first."""
-    stale = [f"{waiver} {why}" for waiver, why in verdict.stale_waivers]
     sections = [
         _plain("No longer runs, unlike in the baseline", "failed", changes.by_cause(verdict.withdrawn)),
-        _plain("Incomplete", "gap", verdict.gaps),
+        _plain("Incomplete", "gap", summary.gaps(verdict)),
         _plain("From release to release", "none", list(_history(columns)), most=30),
         _plain("GPUs that differ from their peers", "warning", [column.oddity for column in columns if column.oddity]),
         *(_warning(finding, checks) for finding, checks in verdict.warnings[:20]),
-        _plain("Waivers to review", "warning", stale, most=50),
+        _plain("Waivers to review", "warning", summary.stale_waivers(verdict), most=50),
         _plain("Against the baseline", "none", changes.in_brief(verdict.diff) if verdict.diff else []),
         _plain("Identical GPUs", "none", [_folded(column) for column in columns if len(column.targets) > 1]),
         _plain("What vLLM selected", "none", _selections(columns)),
-        _plain("Limits of this run", "none", verdict.limits),
+        _plain("Limits of this run", "none", list(summary.limits(verdict))),
     ]
     return [section for section in sections if section.entries]
 
@@ -126,7 +125,7 @@ def _title(state: str, cause: Cause, number: int) -> str:
 
 def _sweep_lines(cause: Cause) -> Iterator[str]:
     for sweep in cause.sweeps:
-        cases = f": {sweep.struck} of {sweep.cases} cases" if sweep.cases > 1 else ""
+        cases = f": {sweep.failed} of {sweep.cases} cases" if sweep.cases > 1 else ""
         yield short_name(sweep.function) + cases + (f", {sweep.pattern}" if sweep.pattern else "")
 
 

@@ -16,16 +16,16 @@ import msgspec
 
 from pytest_gpuconform import simulator
 from pytest_gpuconform.device import Observations
-from pytest_gpuconform.files import cache_dir
-from pytest_gpuconform.packages import package_folder
 from pytest_gpuconform.runner.deadlines import START_SECONDS, Deadline
 from pytest_gpuconform.runner.process_group import ProcessGroup
-from pytest_gpuconform.runner.protocol import DUMP_STACK_AND_EXIT, Finished, News, Request, Setup, Started
-from pytest_gpuconform.text import printable
+from pytest_gpuconform.runner.protocol import DUMP_STACK_AND_EXIT, Finished, Progress, Request, Setup, Started
+from pytest_gpuconform.util.files import cache_dir
+from pytest_gpuconform.util.packages import package_folder
+from pytest_gpuconform.util.text import printable
 
 _POLL_SECONDS, _DUMP_SECONDS = 0.5, 2
 _OUTPUT_HEAD_BYTES, _OUTPUT_TAIL_BYTES = 64 << 10, 192 << 10
-_REPLIES: msgspec.json.Decoder[Started | News | Finished] = msgspec.json.Decoder(Started | News | Finished)
+_REPLIES: msgspec.json.Decoder[Started | Progress | Finished] = msgspec.json.Decoder(Started | Progress | Finished)
 
 
 @dataclass
@@ -58,7 +58,7 @@ class ChildHandle:
         self._saw_compiler, self._due, self._cap = False, 0.0, 0.0
         complete = _environment({**env, simulator.LEDGER_VARIABLE: str(self._ledger_path)})
         self._group = ProcessGroup(
-            [sys.executable, "-m", "pytest_gpuconform.runner.child", str(request_source), str(reply_sink)],
+            [sys.executable, "-m", "pytest_gpuconform.session.child", str(request_source), str(reply_sink)],
             env={name: value for name, value in complete.items() if name not in unset},
             cwd=self._folder,
             output=self._output,
@@ -73,8 +73,8 @@ class ChildHandle:
         self._send(Request(check))
         self._set(Deadline(START_SECONDS, START_SECONDS))
         seen = Observations()
-        while isinstance(reply := self._receive(), Started | News):
-            if isinstance(reply, News):
+        while isinstance(reply := self._receive(), Started | Progress):
+            if isinstance(reply, Progress):
                 seen = reply.seen
             else:
                 self._set(deadline)
@@ -106,7 +106,7 @@ class ChildHandle:
     def _set(self, deadline: Deadline) -> None:
         self._due, self._cap = time.monotonic() + deadline.seconds, time.monotonic() + deadline.cap
 
-    def _receive(self) -> Started | News | Finished | None:
+    def _receive(self) -> Started | Progress | Finished | None:
         now = time.monotonic()
         while b"\n" not in self._unread:
             # The process is watched as well as the pipe, which a forked grandchild can hold open.

@@ -1,9 +1,10 @@
 """Keeps at most one child on a target, and replaces it when it can no longer be trusted."""
 
 import contextlib
-import fcntl
 import sys
 from pathlib import Path
+
+from filelock import FileLock
 
 from pytest_gpuconform.diagnosis import Switch
 from pytest_gpuconform.marks import Traits
@@ -54,4 +55,4 @@ class Executor:
         if self._lock_folder is None:
             return
         for uuid in sorted(filter(None, uuids)):  # One order for everyone, so that two pairs cannot deadlock.
-            fcntl.flock(self._held.enter_context((self._lock_folder / uuid).open("w")), fcntl.LOCK_EX)
+            self._held.enter_context(FileLock(self._lock_folder / uuid))

@@ -2,13 +2,13 @@
 
 import signal
 
-from pytest_gpuconform import binaries, diagnosis
+from pytest_gpuconform import audit, diagnosis
 from pytest_gpuconform.boards import parse_version
 from pytest_gpuconform.diagnosis import Facts
 from pytest_gpuconform.marks import Traits
-from pytest_gpuconform.record import ENGINE_STAGES, Check, Finding, Target
+from pytest_gpuconform.results.record import ENGINE_STAGES, Check, Finding, Target
 from pytest_gpuconform.runner.child_handle import Execution
-from pytest_gpuconform.text import clipped, one_line
+from pytest_gpuconform.util.text import clipped, one_line
 
 _LOG_CHARACTERS = 24_000
 _LEDGER_LINES = 3
@@ -29,11 +29,11 @@ def conclude(check: Check, execution: Execution, traits: Traits, target: Target,
         check.warnings.append(diagnosis.finding("tegra-code-uncertain", facts, _first(ledger.uncertain)))
     # An engine's autotuners try launches that they expect to fail; a kernel check has no such excuse.
     swallowed_refusal = bool(ledger.refusals) and check.stage not in ENGINE_STAGES
-    if reply is None or reply.status == "error" or (reply.status == "judged" and swallowed_refusal):
+    if reply is None or reply.status == "error" or (reply.status == "completed" and swallowed_refusal):
         _conclude_failure(check, execution, traits, target, facts)
         if check.failed and check.finding and check.finding.code.startswith(_MISSING_CODE) and target.sm:
-            check.finding.evidence += binaries.describe_gap(check.family, target.sm, parse_version(target.driver_cuda))
-    elif reply.status != "judged":
+            check.finding.evidence += audit.describe_gap(check.family, target.sm, parse_version(target.driver_cuda))
+    elif reply.status != "completed":
         check.outcome, check.reason = reply.status, reply.reason
         check.finding = diagnosis.finding(reply.code, facts, [reply.reason]) if reply.code else None
     elif target.evidence == "measured":

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from pytest_gpuconform.device import Observations
-from pytest_gpuconform.record import Target
+from pytest_gpuconform.results.record import Target
 
 DUMP_STACK_AND_EXIT = signal.SIGUSR2
 
@@ -28,14 +28,14 @@ class Started(Struct, tag=True):
     """Imports are done: the check's own deadline begins."""
 
 
-class News(Struct, tag=True):
+class Progress(Struct, tag=True):
     """What the check has learnt so far, in case it does not live to finish."""
 
     seen: Observations
 
 
 class Finished(Struct, tag=True):
-    status: Literal["judged", "unsupported", "unavailable", "error"]
+    status: Literal["completed", "unsupported", "unavailable", "error"]
     reason: str = ""
     code: str | None = None  # The finding, where the child already knows it.
     traceback: str = ""

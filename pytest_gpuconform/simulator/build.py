@@ -1,18 +1,19 @@
 """Builds the library once for each set of sources and headers, into the package's cache."""
 
-import fcntl
 import hashlib
 import platform
 import subprocess
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.files import cache_dir
-from pytest_gpuconform.packages import module_file
 from pytest_gpuconform.simulator import stubs
 from pytest_gpuconform.simulator.toolkit import Toolkit, find_compiler
-from pytest_gpuconform.text import one_line
+from pytest_gpuconform.util.files import cache_dir
+from pytest_gpuconform.util.packages import module_file
+from pytest_gpuconform.util.text import one_line
 
 LIBRARY = "libcuda.so.1"
 # For compilers that link kernels at run time, and for programs that name NVML as a dependency.
@@ -35,8 +36,7 @@ def build_library(toolkit: Toolkit, *, strict: bool = False) -> Path:
     if folder.is_dir():
         return folder / LIBRARY
     try:
-        with folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
                 _build_into(folder, [compiler, *flags], toolkit, stubs.generate(toolkit, nvml_bindings))
     except OSError as error:

@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pytest_gpuconform import compile_caches
 from pytest_gpuconform.boards import NEWEST_CUDA, Board, Image, Version, best_fit, driver_branch, fit, newest_ptx
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.files import cache_dir
-from pytest_gpuconform.packages import module_file
 from pytest_gpuconform.simulator.build import LIBRARY, build_library
 from pytest_gpuconform.simulator.toolkit import find_toolkit, torch_cuda_major
+from pytest_gpuconform.util import compile_caches
+from pytest_gpuconform.util.files import cache_dir
+from pytest_gpuconform.util.packages import module_file
 
 OFFLINE_ENVIRONMENT = {
     "DO_NOT_TRACK": "1",

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from pytest_gpuconform.simulator.kernel_names import readable_name
-from pytest_gpuconform.text import one_line
+from pytest_gpuconform.util.text import one_line
 
 LEDGER_VARIABLE = "GPUCONFORM_LEDGER"
 

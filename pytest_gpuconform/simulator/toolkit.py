@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.packages import package_folder, torch_build
+from pytest_gpuconform.util.packages import package_folder, torch_build
 
 _OLDEST_MAJOR = 12
 _REQUIRED_HEADERS = ("cuda.h", "cudaTypedefs.h", "cuda_runtime_api.h", "driver_types.h")

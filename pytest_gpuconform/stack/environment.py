@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.errors import Unavailable
-from pytest_gpuconform.packages import package_folder
+from pytest_gpuconform.util.packages import package_folder
 
 _CORE_EXTENSION = re.compile(r"vllm\._(?:moe_)?C(?:_stable_libtorch)?|vllm\.vllm_flash_attn\._vllm_fa2_C")
 _CUBLAS = re.compile(r"/\S*/lib(cublas(?:Lt)?)\.so[.\d]*$", re.MULTILINE)

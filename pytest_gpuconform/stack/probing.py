@@ -75,7 +75,7 @@ def takes(function: Callable[..., Any], name: str) -> bool:
 
 
 def call(function: Callable[..., Any], /, *arguments: Any, **offered: Any) -> Any:
-    """Call with those of the `offered` keywords that the function names. Offer only what is safe to leave out."""
+    """Call with those of the `offered` keywords that the function names. HostTargets only what is safe to leave out."""
     signature = inspect.signature(function)
     keywords = {name: value for name, value in offered.items() if name in signature.parameters}
     try:

@@ -8,10 +8,10 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
-from pytest_gpuconform import binaries
+from pytest_gpuconform import audit
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.packages import package_folder, torch_build
-from pytest_gpuconform.record import Stack
+from pytest_gpuconform.results.record import Stack
+from pytest_gpuconform.util.packages import package_folder, torch_build
 
 _DISTRIBUTIONS = {
     "torch": ("torch",),
@@ -51,7 +51,7 @@ def fingerprint() -> Stack:
         host_arch=platform.machine(),
         versions=versions,
         torch_cuda=build.get("cuda"),
-        arch_lists=binaries.installed_arch_lists() if "vllm" in versions else {},
+        arch_lists=audit.installed_arch_lists() if "vllm" in versions else {},
         tools=_tools(),
         env={name: os.environ[name] for name in _STEERING_VARIABLES.split() if name in os.environ},
     )

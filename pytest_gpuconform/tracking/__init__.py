@@ -1,1 +1,1 @@
-"""Results over time and across machines: diffs, waivers, release environments and qualification bundles."""
+"""Released import paths. Their code is in `qualify`."""

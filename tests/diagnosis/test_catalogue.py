@@ -4,8 +4,8 @@ import re
 
 from pytest_gpuconform.diagnosis import Facts, finding
 from pytest_gpuconform.diagnosis.catalogue import entries, switches
-from pytest_gpuconform.diagnosis.rendering import render_catalogue
 from pytest_gpuconform.diagnosis.signatures import signatures
+from pytest_gpuconform.reports.explanation import render_catalogue
 from tests.stacks import ROOT
 
 CODE_IN_SOURCE = re.compile(
@@ -14,8 +14,8 @@ CODE_IN_SOURCE = re.compile(
 
 
 def test_the_page_is_current():
-    page = (ROOT / "docs" / "findings.md").read_text()
-    assert page == render_catalogue() + "\n", "run: gpuconform explain --catalogue > docs/findings.md"
+    page = (ROOT / "docs" / "reference" / "findings.md").read_text()
+    assert page == render_catalogue() + "\n", "run: gpuconform explain --catalogue > docs/reference/findings.md"
 
 
 def test_every_entry_has_a_fix_whatever_is_known():

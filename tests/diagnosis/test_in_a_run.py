@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_gpuconform.diagnosis import Facts, diagnose, finding, refusal, sweep_pattern, switches_for
-from pytest_gpuconform.record import Check, Stack, Target
+from pytest_gpuconform.results.record import Check, Stack, Target
 from tests.diagnosis.logs import NO_IMAGE, traceback
 
 TOO_NEW = "RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain."

@@ -13,7 +13,7 @@ from pytest_gpuconform.endurance.loads import MemoryLoad
 from pytest_gpuconform.endurance.soak import Plan, run_plan, soak
 from pytest_gpuconform.errors import Fault
 from pytest_gpuconform.oracles import gemm
-from pytest_gpuconform.record import Target
+from pytest_gpuconform.results.record import Target
 
 torch = pytest.importorskip("torch")
 
@@ -48,7 +48,7 @@ def linear_that_errs(when):
 
 def repeat(device, when):
     product, linear = gemm.exact(8, 16, 32, "fp32"), linear_that_errs(when)
-    repeats.expect_every_run(device, lambda: linear(product.a, product.w), product.judge)
+    repeats.expect_every_run(device, lambda: linear(product.a, product.w), product.compare)
 
 
 @pytest.mark.parametrize(
@@ -68,14 +68,14 @@ def test_repeats_catch(device, when, code, message):
 
 def test_repeats_pass_a_healthy_kernel(device):
     repeat(device, lambda call: False)
-    assert device.seen.judged == 1
+    assert device.seen.comparisons == 1
 
 
 def test_repeats_catch_a_launch_that_wrote_nothing(device):
     product, out, calls = gemm.exact(8, 16, 32, "fp32"), torch.empty(8, 16), itertools.count()
     with pytest.raises(Fault, match="1 of 270"):
         repeats.expect_every_run(
-            device, lambda: out if next(calls) == 9 else torch.mm(product.a, product.w.T, out=out), product.judge
+            device, lambda: out if next(calls) == 9 else torch.mm(product.a, product.w.T, out=out), product.compare
         )
 
 

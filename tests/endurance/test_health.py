@@ -7,7 +7,7 @@ from pytest_gpuconform.endurance import health, repeats
 from pytest_gpuconform.endurance.health import Sample
 from pytest_gpuconform.endurance.soak import plan_for, soak
 from pytest_gpuconform.errors import Fault, Unavailable
-from pytest_gpuconform.record import Target
+from pytest_gpuconform.results.record import Target
 
 GIB = 1 << 30
 
@@ -34,22 +34,22 @@ def throttled(reason, count):
 )
 def test_clocks_that_do_not_fail_a_board(samples, warns):
     device = gpu()
-    health.judge_clocks(device, samples)
+    health.confirm_clocks(device, samples)
     assert [code for code, _ in device.seen.warnings] == ["gpu-throttled"] * warns
 
 
 @pytest.mark.parametrize("reason", [health.HARDWARE_THERMAL, health.POWER_BRAKE])
 def test_sustained_self_protection_fails(reason):
     with pytest.raises(Fault, match="in 10 of 100 samples") as raised:
-        health.judge_clocks(gpu(), throttled(reason | health.POWER_CAP, 10))
+        health.confirm_clocks(gpu(), throttled(reason | health.POWER_CAP, 10))
     assert raised.value.code == "gpu-throttled"
 
 
 def test_only_new_uncorrectable_errors_fail():
     with pytest.raises(Fault, match="during the soak: 1"):
-        health.judge_ecc(gpu(), [Sample(0, 4), Sample(), Sample(0, 5)])
+        health.confirm_ecc(gpu(), [Sample(0, 4), Sample(), Sample(0, 5)])
     device = gpu()
-    health.judge_ecc(device, [Sample(7, 4), Sample(9, 4)])
+    health.confirm_ecc(device, [Sample(7, 4), Sample(9, 4)])
     assert [evidence for _, evidence in device.seen.warnings] == [
         "uncorrectable ECC errors before the soak, and none during it: 4",
         "corrected ECC errors during the soak: 2",
@@ -61,8 +61,8 @@ def test_what_was_not_watched_is_said():
     with health.monitor_of("GPU-00000000-0000-0000-0000-000000000000") as monitor:
         samples = [monitor.sample(), monitor.sample()]
         assert not monitor.others_use_gpu()
-    health.judge_ecc(device, samples)
-    health.judge_clocks(device, samples)
+    health.confirm_ecc(device, samples)
+    health.confirm_clocks(device, samples)
     assert ["not watched" in note for note in device.seen.notes] == [True, True]
 
 

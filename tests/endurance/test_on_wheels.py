@@ -22,8 +22,8 @@ PEER_COPY = """
 import runpy, pytest, torch
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.errors import Fault
-from pytest_gpuconform.files import shipped
-from pytest_gpuconform.record import Target
+from pytest_gpuconform.util.files import shipped
+from pytest_gpuconform.results.record import Target
 copy = runpy.run_path(str(shipped("suites") / "test_01_tensor_multi_gpu.py"))["test_peer_copy"]
 device = Device(Target(id="cuda:0", evidence="measured", sm=90))
 for source in (0, 1):

@@ -4,7 +4,7 @@ from pytest_gpuconform.device import Device
 from pytest_gpuconform.models import cases, formats, shrink
 from pytest_gpuconform.models.architecture import Experts, Heads, describe
 from pytest_gpuconform.models.config import Section
-from pytest_gpuconform.record import Target
+from pytest_gpuconform.results.record import Target
 from tests.models.samples import DENSE, LATENT, MOE, SMALL, VISION, saved
 
 

@@ -41,11 +41,11 @@ def test_the_stored_tensors_mean_the_product_that_is_judged(name, dtype):
     layer = checkpoint.layer(formats.named(name), M, N, K, dtype)
     weight = dequantize(name, layer.tensors)
     right = (layer.x.float() @ weight.T).to(layer.x.dtype)
-    assert layer.judge(right).error == 0
+    assert layer.compare(right).error == 0
     dropped_tile = layer.x[:, :-128].float() @ weight[:, :-128].T
     for wrong in (right * 0, right * float("nan"), right * 1.02, right.roll(1, 1), dropped_tile):
         with pytest.raises(Mismatch):
-            layer.judge(wrong)
+            layer.compare(wrong)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
@@ -57,4 +57,4 @@ def test_scales_that_fp32_rounds_do_not_fail_a_healthy_kernel(dtype):
         scale = x.abs().amax(1, keepdim=True).clamp_min(1e-10) / 448
         codes = (x / scale).to(torch.float8_e4m3fn).float()
         total = (total.double() + (codes @ weight.T).double() * scale).float()  # A fused multiply-add.
-    assert layer.judge(total.to(layer.x.dtype)).error == 0
+    assert layer.compare(total.to(layer.x.dtype)).error == 0

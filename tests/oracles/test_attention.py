@@ -15,9 +15,9 @@ PREFILL, CHUNKED, DECODE = (Shape(batch, 64, "bf16", group=2) for batch in ("pre
 WINDOW, SINKS, FP8 = replace(CHUNKED, window=100), replace(CHUNKED, sinks=True), replace(CHUNKED, fp8="qkv")
 
 
-def judge(problem, change=None, **options):
+def compare(problem, change=None, **options):
     operands = problem.operands.to(torch.clone)
-    return problem.judge(standin.attend(replace(operands, **change(operands)) if change else operands, **options))
+    return problem.compare(standin.attend(replace(operands, **change(operands)) if change else operands, **options))
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def judge(problem, change=None, **options):
 def test_accepts_the_rounding_of_flash_kernels(shape):
     lag = 0 if shape.fp8 else 5.5
     for problem in attention.problems(shape):
-        for measured in (judge(problem), judge(problem, tile=64, splits=3, lag=lag)):
+        for measured in (compare(problem), compare(problem, tile=64, splits=3, lag=lag)):
             assert measured.error < 0.7 * measured.bound
 
 
@@ -50,14 +50,14 @@ def test_rejects_zeros_nan_and_a_dropped_last_row(pattern, shape):
     dropped = torch.cat([right[:-1], torch.zeros_like(right[-1:])])
     for wrong in (torch.zeros_like(right), problem.operands.out, dropped, right[:-1]):
         with pytest.raises(Mismatch):
-            problem.judge(wrong)
+            problem.compare(wrong)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS[:2])
 def test_known_answers_reject_a_result_two_percent_too_large(pattern):
     problem = pattern(CHUNKED)
     with pytest.raises(Mismatch):
-        problem.judge(standin.attend(problem.operands) * 1.02)
+        problem.compare(standin.attend(problem.operands) * 1.02)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_known_answers_reject_a_result_two_percent_too_large(pattern):
 )
 def test_census_rejects_a_wrong_mask(shape, mask):
     with pytest.raises(Mismatch):
-        judge(attention.key_census(shape), mask=mask)
+        compare(attention.key_census(shape), mask=mask)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -92,7 +92,7 @@ def test_census_rejects_a_wrong_mask(shape, mask):
 )
 def test_rejects_the_wrong_keys_or_scales(pattern, shape, change):
     with pytest.raises(Mismatch):
-        judge(pattern(shape), change)
+        compare(pattern(shape), change)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_rejects_the_wrong_keys_or_scales(pattern, shape, change):
 )
 def test_rejects_subtler_faults(pattern, shape, change):
     with pytest.raises(Mismatch):
-        judge(pattern(shape), change)
+        compare(pattern(shape), change)
 
 
 @pytest.mark.parametrize("shape", [PREFILL, replace(PREFILL, causal=False)], ids=["causal", "full"])
@@ -123,16 +123,16 @@ def test_means_what_torch_means_by_attention(shape):
         parts = (getattr(problem.operands, name).double().transpose(0, 1).split(counts, 1) for name in "qkv")
         attend = torch.nn.functional.scaled_dot_product_attention
         out = torch.cat([attend(*qkv, is_causal=shape.causal, enable_gqa=True) for qkv in zip(*parts, strict=True)], 1)
-        assert problem.judge(out.transpose(0, 1)).error < 1e-6
+        assert problem.compare(out.transpose(0, 1)).error < 1e-6
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
 def test_vision_rotary(dtype):
     problem = rotation(67, 80, dtype)
     right = standin.vision_rotary(problem.x, problem.cos, problem.sin)
-    assert problem.judge(right).error > 0
+    assert problem.compare(right).error > 0
     backwards = standin.vision_rotary(problem.x, problem.cos, -problem.sin)
     last_patch_unturned = torch.cat([right[:, :-1], problem.x[:, -1:]], 1)
     for wrong in (right * 0, right * torch.nan, right * 1.02, backwards, last_patch_unturned):
         with pytest.raises(Mismatch):
-            problem.judge(wrong)
+            problem.compare(wrong)

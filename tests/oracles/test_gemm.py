@@ -52,14 +52,14 @@ def sum_tiles_in(product, dtype, tile=16):
 
 def assert_rejects(product, result):
     with pytest.raises(Mismatch):
-        product.judge(result)
+        product.compare(result)
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_accepts_a_right_answer_and_rejects_coarse_faults(name):
     product = PRODUCTS[name]()
     right = multiply(product)
-    measured = product.judge(right)
+    measured = product.compare(right)
     assert measured.error <= measured.bound
     last_row_dropped = torch.cat([right[:-1], right[-1:] * 0])
     last_tile_dropped = multiply(product, slice(-16))
@@ -70,7 +70,7 @@ def test_accepts_a_right_answer_and_rejects_coarse_faults(name):
 @pytest.mark.parametrize("name", EXACT)
 def test_exact_products_survive_sums_in_the_result_type(name):
     product = PRODUCTS[name]()
-    assert product.judge(sum_tiles_in(product, product.dtype)).bound == 0
+    assert product.compare(sum_tiles_in(product, product.dtype)).bound == 0
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -86,7 +86,7 @@ def test_any_flipped_bit_is_found_and_located(name):
             with pytest.raises(
                 Mismatch, match=rf"1 of {len(right)} rows are wrong; row {row}: 1 of .* at \[{column}\]"
             ):
-                product.judge(wrong)
+                product.compare(wrong)
 
 
 def test_errors_that_cancel_in_a_row_are_found():
@@ -107,7 +107,7 @@ def test_every_k_tile_counts_in_a_single_row(scaling):
 def test_scales_in_the_wrong_layout_show_at_the_smallest_block_shape(seed, monkeypatch):
     monkeypatch.setenv(SEED_VARIABLE, str(seed))
     product = gemm.exact(16, 256, 512, "bf16", operands="fp8", scaling="block")
-    product.judge(multiply(product))
+    product.compare(multiply(product))
     for side in ("a_scale", "w_scale"):
         scales = getattr(product, side)
         misread = replace(scales, values=scales.values.T.reshape(scales.values.shape))
@@ -123,7 +123,7 @@ def test_swapped_scales_show(make):
 @pytest.mark.parametrize("scaling", [name for name in SCALINGS if name != "none"])
 def test_a_scale_or_bias_left_out_shows(scaling):
     product = gemm.exact(4, 256, 256, "bf16", scaling=scaling, bias=True)
-    product.judge(multiply(product))
+    product.compare(multiply(product))
     assert_rejects(product, multiply(replace(product, bias=None)))
     for side, block in zip(("a_scale", "w_scale"), SCALINGS[scaling], strict=True):
         scales = getattr(product, side)
@@ -159,8 +159,8 @@ def test_an_fp16_result_rounded_through_bf16_shows():
 def test_tf32_is_accepted_only_where_it_is_on():
     strict, lenient = (gemm.rounded(65, 520, 128, "fp32", tf32=tf32) for tf32 in (False, True))
     a, w = ((operand.view(torch.int32) & -(2**13)).view(torch.float32) for operand in (strict.a, strict.w))
-    strict.judge(multiply(strict))
-    lenient.judge(a @ w.T)
+    strict.compare(multiply(strict))
+    lenient.compare(a @ w.T)
     assert_rejects(strict, a @ w.T)
 
 
@@ -174,7 +174,7 @@ def test_accepts_fp8_tensor_cores_that_keep_13_fractional_bits(instruction):
     total = torch.zeros(4, 384, 1, dtype=torch.float64)
     for terms in (product.a.double()[:, None] * product.w.double()).split(instruction, dim=-1):
         total = cut(cut(torch.cat([total, terms], dim=-1)).sum(dim=-1, keepdim=True))
-    product.judge((total[..., 0] * product.a_scale.values * product.w_scale.values.T).to(product.dtype))
+    product.compare((total[..., 0] * product.a_scale.values * product.w_scale.values.T).to(product.dtype))
 
 
 def test_lost_fp8_mantissa_bits_show():
@@ -184,8 +184,8 @@ def test_lost_fp8_mantissa_bits_show():
 
 def test_a_batch_is_judged_in_order():
     products = [gemm.exact(3, 8, 16, "fp16", variant=index) for index in range(3)]
-    right, judge = torch.stack([multiply(product) for product in products]), gemm.each_of(products)
-    assert judge(right).error == 0
+    right, compare = torch.stack([multiply(product) for product in products]), gemm.each_of(products)
+    assert compare(right).error == 0
     for wrong in (right.roll(1, 0), right[:2]):
         with pytest.raises(Mismatch):
-            judge(wrong)
+            compare(wrong)

@@ -9,14 +9,14 @@ F = torch.nn.functional
 DTYPES = ["fp16", "bf16", "fp32"]
 
 
-def assert_judges(judge, right, *wrong):
+def assert_discriminates(compare, right, *wrong):
     """Accepts `right`; rejects `wrong`, zeros, NaN and a dropped last row."""
-    measured = judge(right)
+    measured = compare(right)
     assert measured.error <= measured.bound
     values = right.float()
     for result in (*wrong, values * 0, values * torch.nan, torch.cat([values[:-1], values[-1:] * 0])):
         with pytest.raises(Mismatch):
-            judge(result)
+            compare(result)
 
 
 def norm(x, weight, epsilon=layers.EPSILON, squares_in=torch.float32, width=None):
@@ -30,9 +30,9 @@ def test_rms_norm(dtype):
     x, weight, total = problem.x, problem.weight, problem.x + problem.residual
     right = norm(x, weight)
     faults = [norm(x, weight, epsilon=0), norm(x, weight, squares_in=torch.float16), norm(x, weight, width=736)]
-    assert_judges(problem.judge, right, right * 1.02, norm(x, weight**0), *faults)
-    assert_judges(problem.judge_fused, norm(total, weight), right)
-    assert_judges(problem.judge_sum, total, x)
+    assert_discriminates(problem.compare, right, right * 1.02, norm(x, weight**0), *faults)
+    assert_discriminates(problem.compare_fused, norm(total, weight), right)
+    assert_discriminates(problem.compare_sum, total, x)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -43,7 +43,7 @@ def test_gated_activation(name, dtype):
     gate, up = problem.x.chunk(2, dim=-1)
     function, other = functions[name], F.gelu if name == "silu" else F.silu
     right = function(gate) * up
-    assert_judges(problem.judge, right, right * 1.02, function(up) * gate, other(gate) * up)
+    assert_discriminates(problem.compare, right, right * 1.02, function(up) * gate, other(gate) * up)
 
 
 def turn(problem, neox, heads=10, shift=0, sign=1):
@@ -62,7 +62,7 @@ def test_rotary(rotated, neox, dtype):
     problem = layers.rotary(9, 80, rotated, neox, dtype)
     right = turn(problem, neox)
     faults = [turn(problem, neox, **fault) for fault in ({"heads": 8}, {"heads": 12}, {"shift": 1}, {"sign": -1})]
-    assert_judges(problem.judge, right, problem.qkv, turn(problem, not neox), *faults)
+    assert_discriminates(problem.compare, right, problem.qkv, turn(problem, not neox), *faults)
 
 
 def write(problem, slots, scales):
@@ -81,7 +81,7 @@ def test_cache_write(fp8):
     faults = [write(problem, wrong, scales) for wrong in (slots.roll(1), slots.clamp_min(0), last_dropped)]
     if fp8:
         faults.append(write(problem, slots, scales.flip(0)))
-    assert_judges(problem.judge, write(problem, slots, scales), problem.cache, *faults)
+    assert_discriminates(problem.compare, write(problem, slots, scales), problem.cache, *faults)
 
 
 @pytest.mark.parametrize(
@@ -105,16 +105,16 @@ def test_eight_bit_quantization(to, scaling, width):
             return quotients.round().clamp(-128, 127).to(torch.int8).view(7, 384)
         return quotients.clamp(-448, 448).to(torch.float8_e4m3fn).view(7, 384)
 
-    problem.judge(encode(groups * scale.reciprocal()))
-    assert_judges(
-        problem.judge, encode(groups / scale), encode(groups / scale * 1.02), encode((groups / scale).trunc())
+    problem.compare(encode(groups * scale.reciprocal()))
+    assert_discriminates(
+        problem.compare, encode(groups / scale), encode(groups / scale * 1.02), encode((groups / scale).trunc())
     )
-    assert_judges(problem.judge_scale, scale, scale * 1.001)
+    assert_discriminates(problem.compare_scale, scale, scale * 1.001)
     if scaling == "static":
         assert (groups / scale).abs().max() > largest + 1
     if scaling == "group":
         with pytest.raises(Mismatch):
-            problem.judge_scale(scale.view(7, 3).T)
+            problem.compare_scale(scale.view(7, 3).T)
 
 
 def test_nvfp4_quantization():
@@ -124,15 +124,15 @@ def test_nvfp4_quantization():
     grid = torch.tensor([sign * value for value in packing.E2M1 for sign in (1, -1)])
     quotients = (groups * (problem.scale / scales[..., None])).view(130, 80, 1)
     packed = packing.pack_fp4(grid[(quotients - grid).abs().argmin(dim=-1)])
-    problem.judge(packed)
+    problem.compare(packed)
     for wrong in (packed * 0, packed << 4 | packed >> 4, packed & 0x77, packed.roll(1, 0)):
         with pytest.raises(Mismatch):
-            problem.judge(wrong)
+            problem.compare(wrong)
     tiled = packing.tile_scales(scales)
-    problem.judge_scale(tiled.masked_fill(tiled == 0, torch.nan))
+    problem.compare_scale(tiled.masked_fill(tiled == 0, torch.nan))
     for wrong in (tiled * 0, tiled * torch.nan, scales, F.pad(scales, (0, 3, 0, 126))):
         with pytest.raises(Mismatch):
-            problem.judge_scale(wrong)
+            problem.compare_scale(wrong)
 
 
 def test_no_nvfp4_block_scale_is_near_a_tie():

@@ -9,12 +9,12 @@ from pytest_gpuconform.oracles.inputs import SEED_VARIABLE, Seeded
 torch = pytest.importorskip("torch")
 
 
-def assert_judges(judge, right, *wrong):
-    measured = judge(right)
+def assert_discriminates(compare, right, *wrong):
+    measured = compare(right)
     assert measured.error <= measured.bound
     for result in (*wrong, right * 0, right * torch.nan, right * 1.02, torch.cat([right[:-1], right[-1:] * 0])):
         with pytest.raises(Mismatch):
-            judge(result)
+            compare(result)
 
 
 def test_inputs_have_the_same_bits_everywhere():
@@ -56,37 +56,37 @@ def test_nan_never_equals_itself():
 def test_multiply_add_may_be_fused(dtype):
     problem = tensor.multiply_add(10_003, dtype)
     x, y = problem.x, problem.y
-    problem.judge((x.double() * y + x).to(x.dtype))
-    assert_judges(problem.judge, x * y + x, x * y + y)
+    problem.compare((x.double() * y + x).to(x.dtype))
+    assert_discriminates(problem.compare, x * y + x, x * y + y)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 @pytest.mark.parametrize("name", ["exp", "log", "cos"])
 def test_function(name, dtype):
     problem = tensor.function(name, 10_003, dtype)
-    assert_judges(problem.judge, getattr(torch, name)(problem.x))
+    assert_discriminates(problem.compare, getattr(torch, name)(problem.x))
 
 
 @pytest.mark.parametrize("name", ["sum", "argmax", "cumsum"])
 def test_reduction(name):
     problem = tensor.reduction(name, 33, 129)
     reduce = getattr(torch, name)
-    assert_judges(problem.judge, reduce(problem.x, dim=-1), reduce(problem.x[:, 1:], dim=-1))
+    assert_discriminates(problem.compare, reduce(problem.x, dim=-1), reduce(problem.x[:, 1:], dim=-1))
 
 
 @pytest.mark.parametrize("columns", [257, 151_936])
 def test_softmax(columns):
     problem = tensor.softmax(2, columns, "fp32")
     naive = problem.x.exp() / problem.x.exp().sum(-1, keepdim=True)
-    assert_judges(problem.judge, problem.x.softmax(-1), naive, problem.x.softmax(-1).bfloat16())
+    assert_discriminates(problem.compare, problem.x.softmax(-1), naive, problem.x.softmax(-1).bfloat16())
 
 
 @pytest.mark.parametrize("distribution", ["uniform", "normal", "exponential"])
 def test_random_numbers(distribution):
     count = 2**16
     right = getattr(torch.empty(count), f"{distribution}_")(generator=torch.Generator().manual_seed(0))
-    judge, half = tensor.drawn_from(distribution, count), right[: count // 2]
-    judge(right)
+    compare, half = tensor.drawn_from(distribution, count), right[: count // 2]
+    compare(right)
     for wrong in (right * 0, right * torch.nan, right * 1.2, half.repeat(2), half.repeat_interleave(2), half):
         with pytest.raises(Mismatch):
-            judge(wrong)
+            compare(wrong)

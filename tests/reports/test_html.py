@@ -2,12 +2,12 @@ import re
 
 import pytest
 
-from pytest_gpuconform.record import Measurement
 from pytest_gpuconform.reports import html
-from pytest_gpuconform.tracking.merge import merge
-from pytest_gpuconform.verdict import judge
+from pytest_gpuconform.results.merge import merge
+from pytest_gpuconform.results.record import Measurement
+from pytest_gpuconform.verdict.rules import decide
 from tests.reports.browser import CHROMIUM, evaluate
-from tests.reports.records import BLOCKWISE, HOSTILE, blockwise, check, gpu, healthy, hostile_run, run, sim
+from tests.results.records import BLOCKWISE, HOSTILE, blockwise, check, gpu, healthy, hostile_run, run, sim
 
 needs_browser = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
 
@@ -25,7 +25,7 @@ def release(vllm, broken):
 
 
 def page_of(results):
-    return html.page(results, judge(results))
+    return html.page(results, decide(results))
 
 
 @pytest.fixture(scope="module")

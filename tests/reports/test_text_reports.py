@@ -5,12 +5,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 from pytest_gpuconform.boards import named_boards
-from pytest_gpuconform.record import STAGES, Finding, Trial
 from pytest_gpuconform.reports import bug_report, markdown, matrix, terminal, wording, write_reports
 from pytest_gpuconform.reports.privacy import Scrubber
-from pytest_gpuconform.tracking.merge import merge
-from pytest_gpuconform.verdict import judge
-from tests.reports.records import (
+from pytest_gpuconform.results.merge import merge
+from pytest_gpuconform.results.record import STAGES, Finding, Trial
+from pytest_gpuconform.verdict.rules import decide
+from tests.results.records import (
     BLOCKWISE,
     ENGINE,
     HOSTILE,
@@ -28,7 +28,7 @@ from tests.reports.records import (
 
 
 def drawn(results, **options):
-    return terminal.render(results, judge(results), **options)
+    return terminal.render(results, decide(results), **options)
 
 
 def trial(outcome, **fields):
@@ -66,7 +66,7 @@ def test_identical_gpus_fold_and_the_odd_one_is_pointed_at():
     gpus = [gpu(index, uuid=f"GPU-{index}", driver="550.54" if index == 5 else "580.65") for index in range(8)]
     checks = [result for each in gpus for result in (lost_board if each is gpus[5] else healthy)(each)]
     results = run(gpus, checks)
-    usual, odd = matrix.columns_of(results, judge(results))
+    usual, odd = matrix.columns_of(results, decide(results))
     assert (usual.name, usual.oddity, odd.name) == ("7x h100", "", "cuda:5")
     assert odd.oddity.startswith("cuda:5 is the odd one out")
     assert "test_zeros: failed, not passed" in odd.oddity
@@ -128,7 +128,7 @@ def test_foreign_text_stays_text_in_markdown(render):
 def test_commands_in_a_fix_can_be_copied_from_markdown():
     advice = Finding(code="c", cause="", fix="Set `A_B=<x>`, *now*.")
     results = run([sim()], [blockwise(sim(), finding=advice)])
-    assert r"**Fix:** Set `A_B=<x>`, \*now\*." in markdown.render(results, judge(results))
+    assert r"**Fix:** Set `A_B=<x>`, \*now\*." in markdown.render(results, decide(results))
 
 
 def test_a_bug_report_has_what_a_maintainer_needs_and_no_names(monkeypatch):
@@ -138,7 +138,7 @@ def test_a_bug_report_has_what_a_maintainer_needs_and_no_names(monkeypatch):
     target = gpu(id="dgx-9/cuda:0", host="bob@dgx-9", stack=stack(env=environment), trials=[trial("failed")])
     log = "alice ran on rack7 for bob with s3cr3t-of-this-shell\nError Internal"
     results = run([target], [blockwise(target, log=log)])
-    text = bug_report.render(results, judge(results))
+    text = bug_report.render(results, decide(results))
     for private in ("alice", "bob", "dgx-9", "rack7", "opensesame", "s3cr3t"):
         assert private not in text
     for needed in ("sm_90", "580.65", "0.16.0", "VLLM_USE_V1", "--gpuconform-target cuda:0", "did not help"):
@@ -191,5 +191,5 @@ def test_what_a_maintainer_needs_is_kept(line):
 def test_a_clean_run_removes_the_earlier_bug_report(tmp_path):
     for checks, count in ((lost_board(sim()), 4), (healthy(sim()), 3)):
         results = run([sim()], checks)
-        assert sorted(write_reports(results, judge(results), tmp_path)) == sorted(tmp_path.iterdir())
+        assert sorted(write_reports(results, decide(results), tmp_path)) == sorted(tmp_path.iterdir())
         assert len(list(tmp_path.iterdir())) == count

@@ -6,10 +6,10 @@ import pytest
 
 from pytest_gpuconform.device import Observations
 from pytest_gpuconform.marks import Traits, engine_check
-from pytest_gpuconform.record import Stack, Target
+from pytest_gpuconform.results.record import Stack, Target
 from pytest_gpuconform.runner.child_handle import Execution
-from pytest_gpuconform.runner.ladder import Ladder
 from pytest_gpuconform.runner.protocol import Finished
+from pytest_gpuconform.runner.scheduler import Scheduler
 from pytest_gpuconform.runner.trials import try_workarounds
 from pytest_gpuconform.simulator import Ledger
 from pytest_gpuconform.targets.placement import Placement
@@ -33,32 +33,30 @@ class ScriptedExecutor:
         pass
 
 
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("GPUCONFORM_CACHE", str(tmp_path))
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 def trials_of(executor, budget=600):
     stack = Stack(versions={"vllm": "0.35.0"})
     target = Target(id="cuda:0", kind="cuda", evidence="measured", sm=120, stack=stack)
-    ladder = Ladder(Placement(target), executor, None)
-    ladder.climb(ATTENTION, TRAITS[ATTENTION], {})
-    return try_workarounds(ladder, executor, TRAITS, budget)
+    scheduler = Scheduler(Placement(target), executor, None)
+    scheduler.run_check(ATTENTION, TRAITS[ATTENTION], {})
+    return try_workarounds(scheduler, executor, TRAITS, budget)
 
 
 def test_a_kernel_failure_is_worked_around_on_the_engine():
-    first = trials_of(ScriptedExecutor(Finished("judged")))[0]
+    first = trials_of(ScriptedExecutor(Finished("completed")))[0]
     assert (first.switch, first.outcome) == ("triton-attention", "passed")
     assert (first.failure, first.path, first.env) == (ATTENTION, engine_check(), {})
 
 
-def test_trials_share_only_flashinfers_builds(tmp_path):
+def test_trials_share_only_flashinfers_builds(own_cache):
     executor = ScriptedExecutor(NO_IMAGE)
     trials_of(executor)
     trials_of(executor)
     first, second = executor.switches[0].env, executor.switches[-1].env
     shared = {name: first[name] for name in first if first[name] == second.get(name)}
-    assert shared == {"FLASHINFER_WORKSPACE_BASE": str(tmp_path / "trials" / "flashinfer")}
+    assert shared == {"FLASHINFER_WORKSPACE_BASE": str(own_cache / "trials" / "flashinfer")}
     for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUTE_DSL_CACHE_DIR"):
         assert not Path(first[name]).exists()
 
@@ -69,6 +67,6 @@ def test_a_trial_that_runs_out_of_budget_has_not_failed():
 
 
 def test_trials_past_the_budget_are_listed_and_not_run():
-    executor = ScriptedExecutor(Finished("judged"))
+    executor = ScriptedExecutor(Finished("completed"))
     assert {trial.reason.partition(":")[0] for trial in trials_of(executor, budget=1e-12)} == {"not tried"}
     assert executor.switches == []

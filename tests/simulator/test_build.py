@@ -11,8 +11,7 @@ from pytest_gpuconform.simulator.toolkit import find_compiler, find_toolkit, tor
 
 
 @pytest.fixture
-def site(tmp_path, monkeypatch):
-    monkeypatch.setenv("GPUCONFORM_CACHE", str(tmp_path / "cache"))
+def site(tmp_path, monkeypatch, own_cache):
     monkeypatch.delitem(sys.modules, "torch", raising=False)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     return tmp_path

@@ -1,24 +1,24 @@
 /* The CUDA driver: code loaded at run time, as Triton, Inductor and DeepGEMM do. */
-#include "judge.h"
+#include "validation.h"
 #include "ledger.h"
 
 #define CALLER library_at(__builtin_return_address(0))
 
-/* A module is judged as it loads; a library only when one of its kernels is used. */
-static int load_judged(CUmodule *module, const void *code, const char *origin) {
-    return PUT(module, (CUmodule)load_module(code, origin)) ?: judge_module((Module *)*module);
+/* A module is validated as it loads; a library only when one of its kernels is used. */
+static int load_validated(CUmodule *module, const void *code, const char *origin) {
+    return PUT(module, (CUmodule)load_module(code, origin)) ?: validate_module((Module *)*module);
 }
 
 static CUresult load_data(CUmodule *module, const void *code) {
     const char *caller = CALLER;
-    return DRIVER(code ? load_judged(module, code, caller) : CUDA_ERROR_INVALID_VALUE);
+    return DRIVER(code ? load_validated(module, code, caller) : CUDA_ERROR_INVALID_VALUE);
 }
 EXPORT_AS(cuModuleLoadData, load_data);
 EXPORT_AS(cuModuleLoadDataEx, load_data);
 EXPORT_AS(cuModuleLoadFatBinary, load_data);
 
 CUresult cuModuleLoad(CUmodule *module, const char *path) {
-    return DRIVER(load_module_file((Module **)module, path) ?: judge_module((Module *)*module));
+    return DRIVER(load_module_file((Module **)module, path) ?: validate_module((Module *)*module));
 }
 
 CUresult cuModuleUnload(CUmodule module) { return DRIVER(unload_module((Module *)module)); }
@@ -43,7 +43,7 @@ CUresult cuLibraryLoadFromFile(CUlibrary *library, const char *path, CUjit_optio
 CUresult cuLibraryUnload(CUlibrary library) { return DRIVER(unload_module((Module *)library)); }
 
 CUresult cuLibraryGetModule(CUmodule *module, CUlibrary library) {
-    return DRIVER(judge_module((Module *)library) ?: PUT(module, (CUmodule)library));
+    return DRIVER(validate_module((Module *)library) ?: PUT(module, (CUmodule)library));
 }
 
 CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
@@ -55,7 +55,7 @@ CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
 }
 
 static int listable(Module *module) {
-    return judge_module(module) ?: module->cubin.bytes ? 0 : gap("listing the kernels of PTX or of packed code");
+    return validate_module(module) ?: module->cubin.bytes ? 0 : gap("listing the kernels of PTX or of packed code");
 }
 
 static unsigned kernels_in(const Module *module) {
@@ -119,7 +119,7 @@ static CUresult launch_kernel(const void *handle, unsigned grid_x, unsigned grid
         .stream = stream,
         .shape_error = CUDA_ERROR_INVALID_VALUE,
     };
-    return DRIVER(judge_launch(handle, &launch));
+    return DRIVER(validate_launch(handle, &launch));
 }
 EXPORT_AS(cuLaunchKernel, launch_kernel);
 EXPORT_AS(cuLaunchCooperativeKernel, launch_kernel);
@@ -142,7 +142,7 @@ static Launch configured_launch(const CUlaunchConfig *config) {
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra) {
     Launch launch = configured_launch(config);
-    return DRIVER(judge_launch(function, &launch));
+    return DRIVER(validate_launch(function, &launch));
 }
 
 static CUresult occupancy(int *blocks, const void *handle, int threads, size_t shared) {

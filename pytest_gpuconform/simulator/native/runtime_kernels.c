@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "judge.h"
+#include "validation.h"
 #include "ledger.h"
 #include "memory.h"
 
@@ -112,7 +112,7 @@ EXPORT_AS(cudaGetFuncBySymbol, same_handle);
 static cudaError_t launch_kernel(const void *handle, dim3 grid, dim3 block, void **arguments, size_t shared,
                                  cudaStream_t stream) {
     Launch launch = plain_launch(grid, block, shared, stream);
-    return RUNTIME(judge_launch(handle, &launch));
+    return RUNTIME(validate_launch(handle, &launch));
 }
 EXPORT_AS(cudaLaunchKernel, launch_kernel);
 EXPORT_AS(cudaLaunchCooperativeKernel, launch_kernel);
@@ -121,7 +121,7 @@ EXPORT_AS(__cudaLaunchKernel_ptsz, launch_kernel);
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *handle, void **arguments) {
     Launch launch = configured_launch(config);
-    return RUNTIME(judge_launch(handle, &launch));
+    return RUNTIME(validate_launch(handle, &launch));
 }
 
 /* Only the fields that every CUDA 12 and 13 caller has room for. */

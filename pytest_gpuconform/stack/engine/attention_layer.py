@@ -79,7 +79,7 @@ class AttentionLayer:
 
 
 def expect_attention(device: Device, shape: Shape, role: str) -> None:
-    """Judges a prefill and a decode step of a decoder's layer. The back end is recorded under `role` first."""
+    """Checks a prefill and a decode step of a decoder's layer. The back end is recorded under `role` first."""
     heads = {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads, "head_dim": shape.head}
     with context.configured(device, shape.dtype, hidden_size=shape.heads * shape.head, **heads) as config:
         with context.loading(device, config):
@@ -95,12 +95,12 @@ def expect_attention(device: Device, shape: Shape, role: str) -> None:
             raise Unavailable(f"this vLLM sets up {backend} in a way that the suite does not know: {error}") from error
         for problem in problems(shape):
             prefilled = layer.prefill(problem.operands)
-            device.expect(prefilled, problem.judge)
-            device.expect(layer.decode(problem.operands, prefilled), problem.judge)
+            device.expect(prefilled, problem.compare)
+            device.expect(layer.decode(problem.operands, prefilled), problem.compare)
 
 
 def expect_vision_attention(device: Device, shape: Shape, role: str) -> None:
-    """Judges a vision encoder's layer, which has no cache and back ends of its own."""
+    """Checks a vision encoder's layer, which has no cache and back ends of its own."""
     with context.configured(device, shape.dtype) as config:
         with context.loading(device, config):
             layer = find(*_VISION_LAYER)(shape.heads, shape.head, shape.scale)
@@ -110,7 +110,7 @@ def expect_vision_attention(device: Device, shape: Shape, role: str) -> None:
             longest = torch.tensor(shape.most_keys)
             with torch.inference_mode():
                 out = layer(operands.q[None], operands.k[None], operands.v[None], operands.query_starts, longest)
-            device.expect(out.reshape(operands.q.shape), problem.judge)
+            device.expect(out.reshape(operands.q.shape), problem.compare)
 
 
 def _cache_spec(config: Any, shape: Shape, layer: Any) -> Any:

@@ -11,12 +11,12 @@ from typing import Any
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.errors import Unavailable
-from pytest_gpuconform.files import write_atomically
 from pytest_gpuconform.models import tiny
 from pytest_gpuconform.models.config import CONFIG_NAME, Section
 from pytest_gpuconform.oracles.inputs import dtype_of
 from pytest_gpuconform.stack.engine import arguments
 from pytest_gpuconform.stack.probing import find, find_optional, load_extensions
+from pytest_gpuconform.util.files import write_atomically
 
 MOST_TOKENS = 512
 _LIMITS = {"max_model_len": MOST_TOKENS, "max_num_batched_tokens": MOST_TOKENS, "max_num_seqs": 4}

@@ -12,7 +12,7 @@ from pytest_gpuconform import models
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.errors import Unavailable, Unsupported
 from pytest_gpuconform.models import shrink, tiny
-from pytest_gpuconform.oracles.engine import judge_top_p, reference
+from pytest_gpuconform.oracles.engine import compare_top_p, reference
 from pytest_gpuconform.stack import probing
 from pytest_gpuconform.stack.engine import arguments, logprobs, memory, virtual, worker
 from pytest_gpuconform.stack.engine.arguments import Mode
@@ -57,7 +57,7 @@ def expect_reference(device: Device, run: Run) -> None:
     expected = reference(run.variant)
     device.expect(run.scores.prefill, expected.oracle("prefill", run.dtype))
     device.expect(run.scores.decode, expected.oracle("decode", run.dtype))
-    device.expect(run.scores.top_p, judge_top_p)
+    device.expect(run.scores.top_p, compare_top_p)
 
 
 def run_in_every_mode(device: Device, variant: str) -> dict[Mode, Run]:

@@ -6,7 +6,7 @@ import msgspec
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
-from pytest_gpuconform.record import Target
+from pytest_gpuconform.results.record import Target
 from pytest_gpuconform.stack import probing
 from pytest_gpuconform.stack.engine import choices
 

@@ -1,0 +1,1 @@
+"""A stack to run the suite in, other than this interpreter."""

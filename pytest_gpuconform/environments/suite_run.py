@@ -1,0 +1,61 @@
+"""Runs the suite in an interpreter of the caller's choice, and keeps what it printed."""
+
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from pytest_gpuconform.errors import InputError
+from pytest_gpuconform.reports import require_writable
+from pytest_gpuconform.results import result_file
+from pytest_gpuconform.results.record import Results
+from pytest_gpuconform.runner.process_group import ProcessGroup
+from pytest_gpuconform.util.text import one_line
+
+LOG_NAME = "run.log"
+_TAIL_BYTES = 4096
+
+
+def run_suite(
+    python: Path | str,
+    arguments: Sequence[str],
+    folder: Path,
+    env: Mapping[str, str],
+    echo: Callable[[bytes], object] = len,
+) -> Results:
+    """Runs in `folder`, where no checkout of vLLM can shadow the installed one, and writes its reports there."""
+    command = [str(python), "-m", "pytest", "--gpuconform", "--gpuconform-out=.", "--color=no", *arguments]
+    inherited = {name: value for name, value in env.items() if not name.startswith("PYTEST_")}
+    require_writable(folder)
+    earlier = _written_at(folder)
+    with (folder / LOG_NAME).open("wb", buffering=0) as log:
+        _run(command, folder, inherited, lambda chunk: (log.write(chunk), echo(chunk)))
+    if _written_at(folder) in (None, earlier):
+        raise InputError(_last_words(folder / LOG_NAME))
+    return result_file.load(folder)
+
+
+def _run(command: list[str], folder: Path, env: Mapping[str, str], take: Callable[[bytes], object]) -> None:
+    read_end, write_end = os.pipe()
+    with open(read_end, "rb", buffering=0) as output:
+        with open(write_end, "wb") as sink:
+            group = ProcessGroup(command, env=env, cwd=folder, output=sink, pass_fds=())
+        try:
+            while chunk := output.read(65536):
+                take(chunk)
+        except KeyboardInterrupt:  # Let it write its partial result; a second Ctrl-C does not wait.
+            group.leader.send_signal(signal.SIGINT)
+            take(output.read())
+            raise
+        finally:
+            group.kill()
+
+
+def _written_at(folder: Path) -> int | None:
+    file = folder / result_file.NAME
+    return file.stat().st_mtime_ns if file.exists() else None
+
+
+def _last_words(log: Path) -> str:
+    lines = log.read_bytes()[-_TAIL_BYTES:].decode(errors="replace").strip().splitlines()
+    return one_line(lines[-1].removeprefix("ERROR: "), 500) if lines else "the suite ended without a result"

@@ -1,0 +1,1 @@
+"""`gpuconform qualify` and `verify`: the required checks, and the bundle."""

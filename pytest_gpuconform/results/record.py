@@ -1,0 +1,147 @@
+"""What happened in a run, as typed data. `results.json` is `Results`; every key here is a promise."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct, field
+
+SCHEMA = 1
+
+Evidence = Literal["measured", "simulated", "static"]
+Level = Literal["quick", "standard", "full"]
+Stage = Literal["environment", "tensor", "gemm", "triton", "ops", "scaled_mm", "attention", "graph", "eager", "startup"]
+Outcome = Literal[
+    "passed", "simulated", "unsupported", "unavailable", "blocked", "failed", "crashed", "timeout", "flaky"
+]
+Parameter = bool | int | float | str
+
+LEVELS: tuple[Level, ...] = get_args(Level)
+STAGES: tuple[Stage, ...] = get_args(Stage)
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+ENGINE_STAGES: tuple[Stage, ...] = ("eager", "startup")
+FAILURES: frozenset[Outcome] = frozenset({"failed", "crashed", "timeout", "flaky"})
+NO_FAULT: frozenset[Outcome] = frozenset({"passed", "simulated"})
+
+
+class Finding(Struct, kw_only=True):
+    """A stable code, with the cause, the lines that show it, and a fix for this board and stack."""
+
+    code: str
+    cause: str
+    fix: str
+    evidence: list[str] = []
+
+
+class Measurement(Struct, kw_only=True):
+    """One comparison: the error that was seen beside the largest that is right."""
+
+    name: str
+    error: float
+    bound: float
+
+
+class Attempt(Struct, kw_only=True):
+    """An earlier try of a check, in a process that has since been replaced."""
+
+    outcome: Outcome
+    reason: str = ""
+    log: str = ""
+
+
+class Check(Struct, kw_only=True):
+    """One check on one target."""
+
+    id: str
+    target: str
+    stage: Stage
+    outcome: Outcome
+    finding: Finding | None = None
+    level: Level = "standard"
+    reason: str = ""  # One line: the error, or why the check did not run.
+    params: dict[str, Parameter] = {}
+    affects: str | None = None  # Who needs this kernel, as "block-FP8 models". None is the default serving path.
+    required: bool = True  # Whether `unavailable` leaves a run on a real GPU incomplete.
+    feature: str | None = None  # The board feature that the check needs, such as "fp8".
+    family: str | None = None  # The audit's name for the kernel family.
+    blocked_by: str | None = None
+    explained_by: str | None = None  # An earlier failed check of this target with the same cause.
+    warnings: list[Finding] = []
+    notes: list[str] = []
+    measurements: list[Measurement] = []
+    attempts: list[Attempt] = []
+    seconds: float = 0.0
+    log: str = ""  # Traceback and process output, C level included; kept when something went wrong.
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome in FAILURES
+
+
+class Trial(Struct, kw_only=True):
+    """A workaround that was tried in a new process. It has the evidence level of its target."""
+
+    switch: str
+    description: str
+    failure: str  # The failed check that it answers.
+    path: str  # The check that was run with the switch.
+    outcome: Outcome
+    reason: str = ""
+    env: dict[str, str] = {}
+    serve_args: list[str] = []
+
+
+class Stack(Struct, kw_only=True):
+    """The software under test."""
+
+    python: str = ""
+    os: str = ""
+    host_arch: str = ""
+    versions: dict[str, str] = {}  # By package: torch, vllm, triton, cublas, flashinfer...; absent if not installed.
+    torch_cuda: str | None = None  # None for a CPU-only torch.
+    arch_lists: dict[str, list[str]] = {}  # By package: "sm_90a" is machine code, "compute_80" is PTX.
+    tools: dict[str, str] = {}  # The CUDA release of "nvcc", "triton_ptxas" and "system_ptxas", where found.
+    env: dict[str, str] = {}  # From an allow-list.
+
+
+class Scope(Struct, kw_only=True):
+    """What was asked of a target, and whether all of it has a result."""
+
+    level: Level = "standard"
+    filters: list[str] = []  # Options that narrowed the level, as typed: "-k fp8".
+    model: str | None = None
+    planned: int = 0
+    complete: bool = True
+    stopped: str = ""  # Why it is incomplete: "interrupted", "host lost".
+
+
+class Target(Struct, kw_only=True):
+    """One device with one software stack: a column of the matrix."""
+
+    id: str  # Unique in its file; merging prefixes a label where two would collide.
+    evidence: Evidence
+    sm: int | None = None  # None for the CPU, and for a GPU that could not be reached.
+    kind: Literal["cuda", "cpu", "sim"] = "cuda"  # A "cuda" target is simulated when the driver is the simulator.
+    spec: str = ""  # The --gpuconform-target value that selects it on its own host.
+    board: str | None = None  # The profile's name, such as "gb10"; None for a capability that has none.
+    name: str = ""
+    uuid: str | None = None
+    memory_mib: int | None = None
+    integrated: bool = False
+    driver: str | None = None
+    driver_cuda: str | None = None
+    host: str | None = None  # Tells the hosts of one run apart.
+    stack: Stack = field(default_factory=Stack)
+    scope: Scope = field(default_factory=Scope)
+    selected: dict[str, str] = {}  # What vLLM picked here: {"attention": "FLASH_ATTN"}.
+    trials: list[Trial] = []
+
+
+class Results(Struct, kw_only=True):
+    """One run, or several merged."""
+
+    schema: int = SCHEMA
+    suite_version: str = ""
+    started: str = ""  # ISO 8601, UTC.
+    seconds: float = 0.0
+    complete: bool = True
+    targets: list[Target]
+    checks: list[Check]

@@ -1,0 +1,164 @@
+"""Runs one target's checks: prerequisites, second tries, and giving up on what keeps killing its process."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable
+
+import msgspec
+
+from pytest_gpuconform import diagnosis
+from pytest_gpuconform.device import FEATURES
+from pytest_gpuconform.diagnosis import Facts
+from pytest_gpuconform.marks import FIRST_LAUNCH, Traits
+from pytest_gpuconform.results.record import ENGINE_STAGES, NO_FAULT, Attempt, Check, Parameter
+from pytest_gpuconform.runner.child_handle import Execution
+from pytest_gpuconform.runner.deadlines import deadline_for
+from pytest_gpuconform.runner.executor import Executor
+from pytest_gpuconform.runner.outcomes import conclude
+from pytest_gpuconform.targets.placement import Obstacle, Placement
+
+_DEATHS_PER_KERNEL, _DEATHS_PER_STAGE = 3, 8
+_SECOND_TRIES = 12
+_COMPILING_FRAME = re.compile(r'^ +File "[^"\n]*(?:/compil|/jit|_inductor|_dynamo|cutlass_dsl|importlib)', re.MULTILINE)
+
+
+class Scheduler:
+    def __init__(self, placement: Placement, executor: Executor, fixed_seconds: float | None) -> None:
+        self.target = placement.target
+        self.checks: dict[str, Check] = {}
+        self.properties: list[tuple[str, str]] = []  # Of the latest check.
+        self._placement, self._executor, self._fixed_seconds = placement, executor, fixed_seconds
+        self._deaths: Counter[Hashable] = Counter()
+        self._last_death: dict[Hashable, str] = {}
+        self._repeated: set[Hashable] = set()  # Failures that a new process has already shown again.
+        self._second_tries = 0
+
+    def run_check(self, check_id: str, traits: Traits, params: dict[str, Parameter]) -> Check:
+        self.properties = []
+        blank = self.blank(check_id, traits, params)
+        check = self._without_running(blank, traits) or self._run(blank, traits)
+        check.explained_by = self._explanation(check)
+        self.checks[check_id] = check
+        return check
+
+    def blank(self, check_id: str, traits: Traits, params: dict[str, Parameter]) -> Check:
+        features = [need for need in traits.needs_with(params) if need in FEATURES]
+        return Check(
+            id=check_id,
+            target=self.target.id,
+            stage=traits.stage,
+            outcome="blocked",
+            level=traits.level,
+            params=params,
+            affects=traits.affects,
+            required=traits.required,
+            feature=next(iter(features), None),
+            family=traits.family,
+        )
+
+    def facts(self, check: Check) -> Facts:
+        return Facts.of(self.target, check, self.torch_works)
+
+    @property
+    def torch_works(self) -> bool | None:
+        first_launch = self.checks.get(FIRST_LAUNCH)
+        return None if first_launch is None else not first_launch.failed
+
+    def _without_running(self, check: Check, traits: Traits) -> Check | None:
+        if obstacle := self._placement.obstacle:
+            return self._obstructed(check, obstacle)
+        for prerequisite in (FIRST_LAUNCH, traits.after):
+            # A flaky prerequisite did work once, so what follows can still tell something.
+            if (earlier := self.checks.get(prerequisite or "")) and earlier.failed and earlier.outcome != "flaky":
+                return _blocked(check, earlier.id, f"needs {earlier.id}, which failed")
+        for key, limit in ((_kernel(check), _DEATHS_PER_KERNEL), (check.stage, _DEATHS_PER_STAGE)):
+            if self._deaths[key] >= limit:
+                reason = f"stopped after {limit} checks of the {check.stage} stage killed their process"
+                return _blocked(check, self._last_death[key], reason)
+        if traits.gpus > 1 and self.target.kind != "cpu" and self._placement.peer is None:
+            check.outcome, check.reason = "unsupported", "needs a second GPU of the same kind"
+            check.finding = diagnosis.finding("needs-two-gpus", self.facts(check), [])
+            return check
+        return None
+
+    def _obstructed(self, check: Check, obstacle: Obstacle) -> Check:
+        """The first check carries the failure, whichever the filters left first."""
+        if self.checks:
+            return _blocked(check, next(iter(self.checks)), "needs a usable GPU")
+        check.outcome, check.reason, check.affects = "failed", obstacle.message, None
+        finding = diagnosis.diagnose(obstacle.message, self.facts(check))
+        if obstacle.code or finding.code == "unrecognised":
+            finding = diagnosis.finding(obstacle.code or "unrecognised", self.facts(check), [obstacle.message])
+        check.finding = finding
+        return check
+
+    def _run(self, blank: Check, traits: Traits) -> Check:
+        first, execution = self._try(blank, traits)
+        check = self._try_again(blank, traits, first, execution) if self._deserves_second_try(first) else first
+        if execution.ended_process and check.failed:
+            for key in (_kernel(check), check.stage):
+                self._deaths[key] += 1
+                self._last_death[key] = check.id
+        return check
+
+    def _try_again(self, blank: Check, traits: Traits, first: Check, execution: Execution) -> Check:
+        self._second_tries += 1
+        self._executor.stop()
+        second, _ = self._try(blank, traits)
+        if second.outcome not in NO_FAULT:
+            self._repeated.add(_symptom(first))
+            first.attempts = [Attempt(outcome=second.outcome, reason=second.reason)]
+            return first
+        second.attempts = [Attempt(outcome=first.outcome, reason=first.reason, log=first.log)]
+        if first.outcome == "timeout" and (execution.saw_compiler or _COMPILING_FRAME.search(execution.output)):
+            second.notes = [*second.notes, "ran out of time while compiling, and finished with warm caches"]
+            return second
+        second.outcome, second.log = "flaky", first.log
+        second.reason = f"passed in a new process after: {first.reason}"
+        second.finding = diagnosis.finding("intermittent-failure", self.facts(second), [first.reason])
+        return second
+
+    def _try(self, blank: Check, traits: Traits) -> tuple[Check, Execution]:
+        check = msgspec.structs.replace(blank)
+        execution = self._executor.run(check.id, traits, deadline_for(traits, self._fixed_seconds))
+        self.target.selected |= execution.seen.selected
+        if reply := execution.reply:
+            self.properties = reply.properties
+            self.target.stack.versions |= reply.versions
+            if reply.torch_archs:
+                self.target.stack.arch_lists["torch"] = reply.torch_archs
+        conclude(check, execution, traits, self.target, self.torch_works)
+        if check.failed and check.stage == "graph" and self.target.evidence == "measured":
+            self._executor.stop()  # A capture that fails leaves torch on its abandoned stream.
+        return check, execution
+
+    def _deserves_second_try(self, check: Check) -> bool:
+        if not check.failed or _symptom(check) in self._repeated or self._second_tries >= _SECOND_TRIES:
+            return False
+        # A virtual board gives the same answer every time, unless it merely ran out of time.
+        repeatable = self.target.evidence != "measured" or self._explanation(check) is not None
+        return check.outcome == "timeout" or not repeatable
+
+    def _explanation(self, check: Check) -> str | None:
+        """The earlier failure that accounts for an engine's."""
+        if not check.failed or check.stage not in ENGINE_STAGES or not check.finding:
+            return None
+        for earlier in self.checks.values():
+            if earlier.failed and earlier.finding and earlier.finding.code == check.finding.code:
+                on_its_path = earlier.affects is None or check.affects is not None or self.target.scope.model
+                if on_its_path and (check.finding.code != "unrecognised" or earlier.reason == check.reason):
+                    return earlier.id
+        return None
+
+
+def _blocked(check: Check, by: str, reason: str) -> Check:
+    check.outcome, check.blocked_by, check.reason = "blocked", by, reason
+    return check
+
+
+def _kernel(check: Check) -> Hashable:
+    return check.id.partition("[")[0], check.family
+
+
+def _symptom(check: Check) -> Hashable:
+    return check.stage, check.family, check.outcome, check.finding.code if check.finding else None

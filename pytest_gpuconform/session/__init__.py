@@ -1,0 +1,1 @@
+"""pytest's hooks: options, collection, planning, dispatch, recording and xdist."""

@@ -1,0 +1,86 @@
+"""The options of a run, checked before any long work."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import pytest
+from msgspec import Struct
+
+from pytest_gpuconform.errors import InputError
+from pytest_gpuconform.results.record import LEVELS, STAGES, Level, Scope, Stage
+from pytest_gpuconform.targets import selection
+
+_Name = TypeVar("_Name", bound=str)
+_TRIAL_BUDGET_SECONDS = 600.0
+_LONGEST_SECONDS = 7 * 24 * 3600
+
+
+class Options(Struct, kw_only=True):
+    """What every process of a run needs to know; it travels to other hosts."""
+
+    targets: list[str]
+    level: Level = "standard"
+    stages: list[Stage] = []
+    checks: list[str] = []  # Ids given as arguments.
+    timeout: float | None = None
+    trial_budget: float = _TRIAL_BUDGET_SECONDS
+    model: str | None = None
+    trust_remote_code: bool = False
+    plugins: list[str] = []  # Of -p; children load them too.
+    keyword: str = ""
+    markexpr: str = ""
+    deselect: list[str] = []
+    last_failed: list[str] | None = None  # The node ids that --lf selects.
+
+    def scope(self) -> Scope:
+        filters = [
+            *(f"--gpuconform-stage {stage}" for stage in self.stages),
+            *self.checks,
+            *(f"{flag} {value}" for flag, value in (("-k", self.keyword), ("-m", self.markexpr)) if value),
+            *(f"--deselect {node_id}" for node_id in self.deselect),
+            *(["--lf"] if self.last_failed is not None else []),
+        ]
+        return Scope(level=self.level, filters=filters, model=self.model)
+
+
+def read_options(config: pytest.Config) -> Options:
+    option = config.option
+    timeout = _seconds("--gpuconform-timeout", option.gpuconform_timeout)
+    if timeout == 0:
+        raise InputError("--gpuconform-timeout must be more than 0 seconds")
+    budget = _seconds("--gpuconform-trial-budget", option.gpuconform_trial_budget)
+    stages = [stage for typed in option.gpuconform_stage or () for stage in typed.split(",")]
+    return Options(
+        targets=selection.normalise(option.gpuconform_target or [selection.default_spec()]),
+        level=_one_of("level", option.gpuconform_level or "standard", LEVELS),
+        stages=list(dict.fromkeys(_one_of("stage", stage, STAGES) for stage in stages)),
+        checks=list(option.file_or_dir or ()),
+        timeout=timeout,
+        trial_budget=_TRIAL_BUDGET_SECONDS if budget is None else budget,
+        model=option.gpuconform_model,
+        trust_remote_code=option.gpuconform_trust_remote_code,
+        plugins=[name for name in option.plugins if not name.startswith("no:")],
+        keyword=option.keyword,
+        markexpr=option.markexpr,
+        deselect=option.deselect or [],
+    )
+
+
+def _one_of(kind: str, typed: str, names: Sequence[_Name]) -> _Name:
+    for name in names:
+        if name == typed.strip().lower().replace("-", "_"):
+            return name
+    raise InputError(f"unknown {kind} {typed!r}: use one of {', '.join(names)}")
+
+
+def _seconds(flag: str, typed: str | None) -> float | None:
+    if typed is None:
+        return None
+    try:
+        seconds = float(typed)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= _LONGEST_SECONDS:
+        raise InputError(f"{flag} takes a number of seconds up to {_LONGEST_SECONDS}, not {typed!r}")
+    return seconds

@@ -1,0 +1,1 @@
+"""`gpuconform track`: one request on several releases."""

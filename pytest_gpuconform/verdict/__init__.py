@@ -1,0 +1,1 @@
+"""What a record amounts to: causes, regressions, waivers and the exit status."""

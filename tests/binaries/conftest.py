@@ -1,9 +1,0 @@
-import pytest
-
-from tests.binaries.build import Command
-
-
-@pytest.fixture
-def audit(capsys, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("GPUCONFORM_CACHE", str(tmp_path_factory.mktemp("cache")))
-    return Command(capsys)
