@@ -40,6 +40,7 @@ class Device:
         self.name = "cpu" if target.kind == "cpu" else "cuda"
         self.engine_args = engine_args or {}  # A workaround trial's keywords for vllm.LLM.
         self.model = model  # The folder that holds the config.json of --gpuconform-model.
+        self.gpus = 1  # How many are visible. The target is cuda:0.
         self.seen = Observations()
         self.on_progress: Callable[[], None] = lambda: None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from pytest_gpuconform.results.record import ENGINE_STAGES, Level, Parameter, Stage
+from pytest_gpuconform.results.record import ENGINE_STAGES, Feature, Level, Parameter, Stage
 
 MARKER = "gpuconform"
 FIRST_LAUNCH = "suites/test_01_tensor.py::test_zeros"
@@ -38,6 +38,10 @@ class Traits:
     seconds: float | None = None
     # Collected only for --gpuconform-model. A deliberate refusal of a kernel that the model needs is a failure.
     for_model: bool = False
+    # The model features that it speaks for, as ("moe", "nvfp4").
+    features: tuple[Feature, ...] = ()
+    # With `gpus=2`, every GPU of the same kind is visible: `device.gpus` of them.
+    all_gpus: bool = False
 
     @property
     def own_process(self) -> bool:

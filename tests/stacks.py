@@ -11,6 +11,8 @@ from pathlib import Path
 import uv
 from filelock import FileLock
 
+from pytest_gpuconform import __version__
+
 ROOT = Path(__file__).parent.parent
 HOME = Path(os.environ.get("GPUCONFORM_TEST_CACHE") or Path.home() / ".cache" / "gpuconform-tests")
 NEWEST, OLDER, TORCH_ONLY = "0.35.0", "0.16.0", "torch-only"
@@ -29,7 +31,7 @@ def python_of(release):
     HOME.mkdir(parents=True, exist_ok=True)
     python = HOME / release / "bin" / "python"
     stamp = HOME / release / "checkout"
-    wanted = f"{ROOT}\n{(ROOT / 'pyproject.toml').read_text()}"
+    wanted = f"{ROOT} {__version__}\n{(ROOT / 'pyproject.toml').read_text()}"
     with FileLock(HOME / f"{release}.lock"):
         if not python.exists():
             run_uv("venv", "--clear", "--python", sys.executable, HOME / release)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import sys
 
 import click
@@ -10,7 +11,8 @@ from pytest_gpuconform import __version__
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.util.text import one_line
 
-_COMMANDS = ("run", "boards", "audit", "explain", "report", "diff", "track", "qualify", "verify")
+_HELPERS = ("output",)
+_COMMANDS = [each.name for each in pkgutil.iter_modules(__path__) if each.name not in _HELPERS]
 _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
 

@@ -12,10 +12,14 @@ Stage = Literal["environment", "tensor", "gemm", "triton", "ops", "scaled_mm", "
 Outcome = Literal[
     "passed", "simulated", "unsupported", "unavailable", "blocked", "failed", "crashed", "timeout", "flaky"
 ]
+Feature = Literal[
+    "bf16", "fp8", "fp8-block", "int8", "awq", "gptq", "nvfp4", "mxfp4", "moe", "mla", "hybrid", "fp8-kv", "vision"
+]
 Parameter = bool | int | float | str
 
 LEVELS: tuple[Level, ...] = get_args(Level)
 STAGES: tuple[Stage, ...] = get_args(Stage)
+MODEL_FEATURES: tuple[Feature, ...] = get_args(Feature)
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 ENGINE_STAGES: tuple[Stage, ...] = ("eager", "startup")
 FAILURES: frozenset[Outcome] = frozenset({"failed", "crashed", "timeout", "flaky"})
@@ -61,6 +65,7 @@ class Check(Struct, kw_only=True):
     affects: str | None = None  # Who needs this kernel, as "block-FP8 models". None is the default serving path.
     required: bool = True  # Whether `unavailable` leaves a run on a real GPU incomplete.
     feature: str | None = None  # The board feature that the check needs, such as "fp8".
+    features: list[str] = []  # What a model has that needs this kernel, as "moe" and "nvfp4".
     family: str | None = None  # The audit's name for the kernel family.
     blocked_by: str | None = None
     explained_by: str | None = None  # An earlier failed check of this target with the same cause.
@@ -95,6 +100,8 @@ class Stack(Struct, kw_only=True):
     python: str = ""
     os: str = ""
     host_arch: str = ""
+    emulated: bool = False  # It ran under qemu, on a host of another architecture.
+    image: str | None = None  # The container image that it came from.
     versions: dict[str, str] = {}  # By package: torch, vllm, triton, cublas, flashinfer...; absent if not installed.
     torch_cuda: str | None = None  # None for a CPU-only torch.
     arch_lists: dict[str, list[str]] = {}  # By package: "sm_90a" is machine code, "compute_80" is PTX.

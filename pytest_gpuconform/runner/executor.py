@@ -38,16 +38,17 @@ class Executor:
 
     def _start(self, traits: Traits, switch: Switch | None) -> ChildHandle:
         placement = self._placement
-        peer = placement.peer if traits.gpus > 1 else None
-        self._lock([placement.target.uuid, peer.uuid if peer else None])
+        peers = placement.peers[: None if traits.all_gpus else traits.gpus - 1]
+        self._lock([placement.target.uuid, *(peer.uuid for peer in peers)])
         setup = Setup(
             target=placement.target,
+            gpus=1 + len(peers),
             plugins=self._plugins,
             plugin_path=[str(Path(folder).absolute()) for folder in sys.path] if self._plugins else [],
             engine_args=dict(switch.engine_args) if switch else {},
         )
         unset = [name for name, value in switch.env.items() if not value] if switch else []
-        child = ChildHandle(setup, (peer or placement).env | (switch.env if switch else {}), unset)
+        child = ChildHandle(setup, placement.env_with(peers) | (switch.env if switch else {}), unset)
         self._held.callback(child.close)
         return child
 

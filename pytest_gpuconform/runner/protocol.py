@@ -15,6 +15,7 @@ class Setup(Struct):
     """The parent's first message."""
 
     target: Target
+    gpus: int
     plugins: list[str]
     plugin_path: list[str]
     engine_args: dict[str, Any]

@@ -53,6 +53,7 @@ class Scheduler:
             affects=traits.affects,
             required=traits.required,
             feature=next(iter(features), None),
+            features=list(traits.features),
             family=traits.family,
         )
 
@@ -75,7 +76,7 @@ class Scheduler:
             if self._deaths[key] >= limit:
                 reason = f"stopped after {limit} checks of the {check.stage} stage killed their process"
                 return _blocked(check, self._last_death[key], reason)
-        if traits.gpus > 1 and self.target.kind != "cpu" and self._placement.peer is None:
+        if traits.gpus > 1 and self.target.kind != "cpu" and not self._placement.peers:
             check.outcome, check.reason = "unsupported", "needs a second GPU of the same kind"
             check.finding = diagnosis.finding("needs-two-gpus", self.facts(check), [])
             return check

@@ -83,6 +83,7 @@ class _CheckServer:
     def _run(self, item: pytest.Item) -> Finished:
         model = os.environ.get(MODEL_VARIABLE)
         device = Device(self._setup.target, engine_args=self._setup.engine_args, model=Path(model) if model else None)
+        device.gpus = self._setup.gpus
         device.on_progress = lambda: self._send(Progress(device.seen))
         item.stash[DEVICE], self._error = device, None
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)

@@ -27,7 +27,7 @@ def place_gpus(survey: Survey, stack: Stack, user_value: str | None) -> list[Pla
         return [Placement(target, obstacle=obstacle) for target in known or [host]]
     placements = [_place(host, ordinal, survey, user_value) for ordinal in range(len(survey.cuda))]
     for ordinal, placement in enumerate(placements):
-        placement.peer = _peer(placement, placements[ordinal + 1 :] + placements[:ordinal])
+        placement.peers = _peers(placement, placements[ordinal + 1 :] + placements[:ordinal])
     return placements
 
 
@@ -65,14 +65,14 @@ def _place(host: Target, ordinal: int, survey: Survey, user_value: str | None) -
     return Placement(target, {visibility.VARIABLE: mig_uuid or own_entry})
 
 
-def _peer(placement: Placement, others: list[Placement]) -> Peer | None:
-    """The next GPU of the same capability: vLLM does not split a model over unlike GPUs, nor over MIG instances."""
-    for other in others:
-        uuids = (placement.target.uuid or "", other.target.uuid or "")
-        if other.target.sm == placement.target.sm and all(uuid.startswith("GPU-") for uuid in uuids):
-            both = f"{placement.env[visibility.VARIABLE]},{other.env[visibility.VARIABLE]}"
-            return Peer(uuids[1], placement.env | {visibility.VARIABLE: both})
-    return None
+def _peers(placement: Placement, others: list[Placement]) -> list[Peer]:
+    """vLLM does not split a model over unlike GPUs, nor over MIG instances."""
+    own = placement.target
+    return [
+        Peer(uuid, other.env[visibility.VARIABLE])
+        for other in others
+        if other.target.sm == own.sm and (uuid := other.target.uuid) and uuid[:4] == (own.uuid or "")[:4] == "GPU-"
+    ]
 
 
 def _obstacle(survey: Survey, user_value: str | None) -> Obstacle:

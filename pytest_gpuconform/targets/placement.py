@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from pytest_gpuconform.results.record import Target
+from pytest_gpuconform.targets.visibility import VARIABLE
 
 
 class Obstacle(Struct):
@@ -13,14 +14,20 @@ class Obstacle(Struct):
 
 
 class Peer(Struct):
-    """A second GPU of the same host."""
+    """Another GPU of the same kind on the same host."""
 
     uuid: str
-    env: dict[str, str]  # Shows both: the target as cuda:0 and this one as cuda:1.
+    entry: str  # In CUDA_VISIBLE_DEVICES.
 
 
 class Placement(Struct):
     target: Target
     env: dict[str, str] = {}
-    peer: Peer | None = None
+    peers: list[Peer] = []
     obstacle: Obstacle | None = None
+
+    def env_with(self, peers: list[Peer]) -> dict[str, str]:
+        """Shows the target as cuda:0, and these after it."""
+        if not peers:
+            return self.env
+        return self.env | {VARIABLE: ",".join([self.env[VARIABLE], *(peer.entry for peer in peers)])}

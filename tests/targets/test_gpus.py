@@ -45,7 +45,7 @@ def test_cuda_and_nvml_are_joined_by_uuid_and_pinned_by_nvml_index():
         ("cuda:2", "GPU-aa11", "a100"),
     ]
     assert placements[0].env == {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "2"}
-    assert [each.peer and each.peer.env["CUDA_VISIBLE_DEVICES"] for each in placements] == ["2,1", "1,2", None]
+    assert [each.env_with(each.peers)["CUDA_VISIBLE_DEVICES"] for each in placements] == ["2,1", "1,2", "0"]
 
 
 def test_what_vllm_selects_on_one_gpu_is_not_recorded_for_another():
@@ -68,7 +68,7 @@ def test_mig_instances_are_pinned_by_uuid_except_the_first():
     (alone,) = place_gpus(Survey([MIG_CARD], [seen("0002")]), Stack(), None)
     both = place_gpus(Survey([MIG_CARD], [seen("0001"), seen("0002")]), Stack(), None)
     assert (alone.target.uuid, alone.env) == ("MIG-0002", {})
-    assert [(each.env, each.peer) for each in both] == [({}, None), ({"CUDA_VISIBLE_DEVICES": "MIG-0002"}, None)]
+    assert [(each.env, each.peers) for each in both] == [({}, []), ({"CUDA_VISIBLE_DEVICES": "MIG-0002"}, [])]
 
 
 def test_an_unknown_capability_is_a_target_without_a_profile():
