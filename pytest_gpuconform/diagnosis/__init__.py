@@ -2,7 +2,7 @@
 
 from pytest_gpuconform.diagnosis.catalogue import Switch, finding, switches_for
 from pytest_gpuconform.diagnosis.facts import Facts
-from pytest_gpuconform.diagnosis.failures import diagnose, refusal
+from pytest_gpuconform.diagnosis.failures import component_of, diagnose, refusal
 from pytest_gpuconform.diagnosis.sweeps import sweep_pattern
 
-__all__ = ["Facts", "Switch", "diagnose", "finding", "refusal", "sweep_pattern", "switches_for"]
+__all__ = ["Facts", "Switch", "component_of", "diagnose", "finding", "refusal", "sweep_pattern", "switches_for"]

@@ -29,6 +29,7 @@ class Switch(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     id: str
     description: str
+    cost: str = ""  # What the user loses.
     env: dict[str, str] = {}
     engine_args: dict[str, Any] = {}  # For vllm.LLM.
     serve_args: list[str] = []  # The same for `vllm serve`.
@@ -132,5 +133,6 @@ def _filled(text: str, facts: Facts) -> str:
         first_cuda=f"CUDA {first_cuda}" if first_cuda else "the CUDA release that introduced the GPU",
         driver=f"the driver (CUDA {facts.driver_cuda})" if facts.driver_cuda else "the driver",
         torch_cuda=f"torch's CUDA {facts.torch_cuda}" if facts.torch_cuda else "torch's CUDA release",
+        missing=f" Here it lacks {facts.missing}." if facts.missing else "",
         ptxas=facts.ptxas or _DEFAULT_PTXAS,
     )

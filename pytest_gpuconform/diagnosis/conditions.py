@@ -19,6 +19,7 @@ _PHRASES = {
     "integrated": "unified memory",
     "library_path": "LD_LIBRARY_PATH set",
     "vision": "a vision model",
+    "mla": "an MLA model",
 }
 
 
@@ -35,6 +36,7 @@ class When(Struct, frozen=True, forbid_unknown_fields=True):
     integrated: bool | None = None
     library_path: bool | None = None
     vision: bool | None = None
+    mla: bool | None = None
     known: tuple[str, ...] = ()  # Without these facts the advice is left out, where it would mislead or be noise.
 
     def allows(self, facts: Facts) -> bool:
@@ -44,7 +46,9 @@ class When(Struct, frozen=True, forbid_unknown_fields=True):
 
     def open_questions(self, facts: Facts) -> list[str]:
         """The tests that `facts` cannot settle, in words: "vLLM from 0.21 and before 0.28"."""
-        return [_in_words(name, test) for name, test in self._tests() if _fact(facts, name) is None]
+        # A rare trait is taken to be absent until something shows it.
+        unsettled = [(name, test) for name, test in self._tests() if _fact(facts, name) is None and test is not False]
+        return [_in_words(name, test) for name, test in unsettled]
 
     def _tests(self) -> Iterator[tuple[str, object]]:
         return ((name, getattr(self, name)) for name in _PHRASES if getattr(self, name) is not None)

@@ -5,7 +5,7 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pytest_gpuconform.diagnosis.frames import is_vision, kernel_in, quantization_in
+from pytest_gpuconform.diagnosis.frames import is_mla, is_vision, kernel_in, missing_in, quantization_in
 from pytest_gpuconform.results.record import Check, Target
 
 _KERNEL_OF_FAMILY = {
@@ -45,9 +45,13 @@ class Facts(Struct, frozen=True, kw_only=True):
     library_path: bool | None = None  # Whether LD_LIBRARY_PATH is set.
     stage: str | None = None
     family: str | None = None
-    kernel: str | None = None  # "attention", "small op", "sampler", "DeepGEMM", "linear", "Triton" or "torch".
+    # "attention", "encoder attention", "MoE", "GDN", "all-reduce", "linear", "DeepGEMM", "sampler", "small op",
+    # "Triton" or "torch".
+    kernel: str | None = None
     quantization: str | None = None  # "FP8", "block FP8", "INT8", "NVFP4" or "weight-only".
     vision: bool | None = None
+    mla: bool | None = None
+    missing: str | None = None  # What a compile or a download at first use did not find, in words.
     torch_works: bool | None = None
 
     @classmethod
@@ -79,6 +83,8 @@ class Facts(Struct, frozen=True, kw_only=True):
             kernel=self.kernel or kernel_in(call),
             quantization=quantization if sharper else self.quantization or quantization,
             vision=self.vision or is_vision(call) or None,
+            mla=is_mla(call) or self.mla,
+            missing=self.missing or missing_in(call),
         )
 
     def _about(self, check: Check) -> "Facts":

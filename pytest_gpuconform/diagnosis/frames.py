@@ -4,7 +4,11 @@ import re
 
 # In each table the first entry that matches wins.
 _KERNELS = {
+    "all-reduce": r"all_?reduce|flashinfer/comm/|symm_mem",
+    "GDN": r"(?<![a-z])gdn|gated_?delta|/fla/ops/",
+    "MoE": r"fused_?moe|(?<![a-z])moe[_ /.]|_moe\b|grouped_?gemm|/experts/|of gate's and up's|of down's weight",
     "DeepGEMM": r"deep_?gemm",
+    "encoder attention": r"mm_encoder_att|vit_attn_wrappers|vit attention",
     "sampler": r"sampling|topk_topp|top_k_top_p|sampler",
     "attention": r"_vllm_fa\d|flash_?attn_(?:interface|\w*cuda|gpu|varlen_func|func)|flash_(?:fwd|bwd)|flash-?attention"
     r"|flash_?mla|xformers|fmha|reshape_and_cache|(?:prefill|decode)with\w*kvcache|flashinfer/(?:prefill|decode)"
@@ -35,6 +39,16 @@ _AFTER_MODEL_LOAD = (
 )
 _NATIVE_FRAME = re.compile(r"^(?:frame #\d+: |[\dA-F]{16,32} \S+!).*", re.MULTILINE)
 _VISION = r"vision|visual|_vl\.py|vit_|mm_encoder"
+_MLA = r"(?<![a-z])mla(?![a-z=])|flashmla|mla(?:common|attention|backend|impl)|use_mla=true"
+# What FlashInfer needs at first use.
+_MISSING = {
+    r"fatal error: (\S{1,60}?): no such file": "the header {}",
+    r"cannot find -l(\w+)": "the library lib{}",
+    r"directory: '[^']*ninja'|ninja is required|ninja: (?:command )?not found": "ninja",
+    r"not find nvcc|nvcc(?::| was| is)? (?:command )?(?:not found|no such|required)|directory: '[^']*nvcc'": "nvcc",
+    r"unsupported gpu architecture '(\w+)'": "an nvcc that knows {}",
+    r"cubin|artifact not found": "the cubins, which are FlashInfer's prebuilt kernels",
+}
 
 
 def kernel_in(call: str) -> str | None:
@@ -52,6 +66,15 @@ def native_frames(text: str) -> str:
 
 def is_vision(call: str) -> bool:
     return _has(_VISION, call)
+
+
+def is_mla(call: str) -> bool:
+    return _has(_MLA, call) and "use_mla=false" not in call.lower()
+
+
+def missing_in(text: str) -> str | None:
+    found = ((re.search(pattern, text, re.IGNORECASE), words) for pattern, words in _MISSING.items())
+    return next((words.format(*match.groups()) for match, words in found if match), None)
 
 
 def is_attention_binary(call: str) -> bool:

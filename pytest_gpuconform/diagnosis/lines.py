@@ -60,6 +60,8 @@ _QUOTED = re.compile(
     re.VERBOSE,
 )
 _CITED = re.compile(r'"[^"]*[^"\s]"')  # An error that someone put in quotation marks. A string in code is indented.
+_OUTLIVED = "Chat template warmup failed"
+_CHAINED = ("During handling of the above", "The above exception was")
 _JSON_TEXT_KEYS = ("log", "message", "msg", "MESSAGE", "text", "textPayload", "line", "event")
 _JSON_ERROR_KEYS = ("exc_info", "exception", "traceback", "stack_trace", "stack", "error")
 
@@ -78,7 +80,23 @@ def read_lines(text: str, first_number: int) -> list[Line]:
             line = _classified(first_number + index, part, lines[-1] if lines else None, index in wrapped)
             if line.text:
                 lines.append(line)
-    return lines
+    return list(_without_outlived_errors(lines)) if _OUTLIVED in text else lines
+
+
+def _without_outlived_errors(lines: list[Line]) -> Iterator[Line]:
+    """vLLM prints the traceback of its warm-up of the chat template, and goes on."""
+    state = "outside"
+    for line in lines:
+        chained = state == "ended" and line.text.startswith(_CHAINED)
+        if chained or (_OUTLIVED in line.text and line.tone != "quoted"):
+            state = "announced"
+        elif state == "announced" and line.text.startswith("Traceback (most"):
+            state = "inside"
+        elif state == "inside":
+            state = "ended" if is_exception(line.text) else state
+        else:
+            state = "outside"
+        yield line._replace(tone="quoted") if state in ("inside", "ended") else line
 
 
 def is_exception(text: str) -> bool:

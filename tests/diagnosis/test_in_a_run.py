@@ -2,9 +2,9 @@
 
 import pytest
 
-from pytest_gpuconform.diagnosis import Facts, diagnose, finding, refusal, sweep_pattern, switches_for
+from pytest_gpuconform.diagnosis import Facts, component_of, diagnose, finding, refusal, sweep_pattern, switches_for
 from pytest_gpuconform.results.record import Check, Stack, Target
-from tests.diagnosis.logs import NO_IMAGE, traceback
+from tests.diagnosis.logs import NO_IMAGE, logged, traceback
 
 TOO_NEW = "RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain."
 
@@ -137,3 +137,45 @@ def test_sweep_pattern(fails, pattern):
     skipped = failed("gemm", m=3, head_size=256, dtype="bf16", bias=False)
     skipped.outcome = "unsupported"
     assert sweep_pattern([*checks, skipped]) == pattern
+
+
+@pytest.mark.parametrize("level", ["WARNING", "ERROR", None])
+def test_the_warm_up_of_the_chat_template_is_never_the_cause(level):
+    lines = ["Chat template warmup failed", *traceback("ValueError: Tokenizer not available", "vllm/base.py:f:g()")]
+    lines += ["During handling of the above exception, another exception occurred:", *traceback(NO_IMAGE)]
+    warm_up = logged(level, *lines) if level else "\n".join(lines)
+    found = diagnose("\n".join([warm_up, *traceback("KeyError: 3", "a.py:f:g()")]), Facts.of(target()))
+    assert (found.code, found.evidence) == ("unrecognised", ["KeyError: 3"])
+
+
+@pytest.mark.parametrize(
+    ("frame", "component", "switch"),
+    [
+        ("flashinfer/sampling.py:top_k_mask_logits:build()", "sampler", "no-flashinfer-sampler"),
+        ("flashinfer/prefill.py:plan:build()", "attention", "triton-attention"),
+        ("flashinfer/fused_moe/core.py:cutlass_fused_moe:build()", "MoE", "triton-moe"),
+        ("flashinfer/gdn_prefill.py:chunk_gated_delta_rule:build()", "GDN", "triton-gdn-prefill"),
+        ("flashinfer/comm/trtllm_ar.py:create_workspace:build()", "all-reduce", "no-fused-all-reduce"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("error", "missing"),
+    [
+        ("RuntimeError: Could not find nvcc and default cuda_home='/usr/local/cuda' doesn't exist", "lacks nvcc"),
+        ("FileNotFoundError: [Errno 2] No such file or directory: 'ninja'", "lacks ninja"),
+        ("RuntimeError: a.cuh:9: fatal error: curand.h: No such file or directory", "lacks the header curand.h"),
+        ("RuntimeError: Failed to download cubin", "lacks the cubins"),
+    ],
+)
+def test_flashinfer_names_what_it_lacks_and_the_way_around(frame, component, switch, error, missing):
+    text = "\n".join(traceback(error, frame))
+    found = diagnose(text, Facts.of(target()))
+    assert missing in found.cause
+    assert component_of(text) == component
+    assert switches_for(found.code, Facts(vllm="0.35.0", kernel=component))[0].id == switch
+
+
+def test_experts_that_do_not_divide_among_ranks():
+    text = "ValueError: The output_size of gate's and up's weight = 80 is not divisible by weight quantization block_n"
+    found = diagnose(text, Facts.of(target()))
+    assert (found.code, "`--enable-expert-parallel`" in found.fix) == ("model-config", True)

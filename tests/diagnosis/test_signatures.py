@@ -86,7 +86,7 @@ no-kernel-image-extension | RuntimeError: flashinfer: Failed to set smem: no ker
 no-compiled-scaled-mm | NotImplementedError: No compiled silu_and_mul nvfp4 quantization kernel for SM 110
 cutlass-error-internal | RuntimeError: Failed to run MXFP4 GEMM
 cuda-graph-capture | RuntimeError: plan() must be called outside CUDA Graph capture
-unsupported-dtype | ValueError: No MXFP8 MoE backends available.
+unsupported-moe-backend | ValueError: No MXFP8 MoE backends available.
 unsupported-dtype | Failed to find a kernel that can implement the WNA16 linear layer. Marlin requires capability 80
 unsupported-attention-backend | AssertionError('Only FlashInfer backend is supported')
 unsupported-attention-backend | AssertionError: SM120 forward does not support paged KV or block sparsity
@@ -102,6 +102,8 @@ kv-cache-too-small | ValueError: No available memory for the cache blocks.
 model-access | OSError: You are trying to access a gated repo.
 model-config | ValueError: Model architectures ['NewForCausalLM'] are not supported for now.
 model-config | RuntimeError: CUDA error: invalid device ordinal
+gpu-busy | torch.AcceleratorError: CUDA error: CUDA-capable device(s) is/are busy or unavailable
+out-of-memory | RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "/c10/cuda/CUDACachingAllocator.cpp":1154
 port-in-use | OSError: [Errno 98] Address already in use
 device-side-assert | RuntimeError: CUDA error: device-side assert triggered
 """
