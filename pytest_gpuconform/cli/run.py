@@ -1,8 +1,13 @@
 """`gpuconform run`: pytest --gpuconform with short option names."""
 
+from collections.abc import Sequence
+
 import click
 import pytest
 
+from pytest_gpuconform.cli import output
+from pytest_gpuconform.environments.choice import StackChoice, stack_options
+from pytest_gpuconform.environments.suite_run import run_in
 from pytest_gpuconform.session import launch
 
 _SHORTENED = ("target", "level", "stage", "out", "timeout", "model", "trust-remote-code", "baseline", "waivers")
@@ -16,11 +21,12 @@ _EXIT_STATUSES = {
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def command(arguments: tuple[str, ...]) -> int:
+@stack_options
+def command(arguments: tuple[str, ...], stack: StackChoice) -> int:
     """Climb the ladder on each target and print the matrix.
 
     \b
-      --target T           auto, cuda, cuda:N, cpu, sim:BOARD[@CUDA] or sim:all; repeatable
+      --target T           auto, cuda, cuda:N, cpu, sim:BOARD[@CUDA|@DRIVER] or sim:all; repeatable
       --level L            quick, standard (the default) or full
       --stage S            only this stage; repeatable
       --out DIR            where the reports go (gpuconform-report)
@@ -33,9 +39,16 @@ def command(arguments: tuple[str, ...]) -> int:
 
     Other arguments go to pytest: check ids, -k, -x, --lf, -n, --tx, --junitxml, --html.
     """
-    spelled = []
-    for argument in arguments:
-        name, equals, value = argument.partition("=")
-        spelled.append(_LONG_NAMES.get(name, name) + equals + value)
-    status = launch.run_pytest(["--gpuconform", *spelled])
-    return next((mapped for code, mapped in _EXIT_STATUSES.items() if code == status), 1)
+    if stack.is_here:
+        return exit_status(launch.run_pytest(["--gpuconform", *long_names(arguments)]))
+    return exit_status(run_in(stack, long_names(arguments), say=output.say))
+
+
+def long_names(arguments: Sequence[str]) -> list[str]:
+    """The arguments as pytest takes them."""
+    parts = (argument.partition("=") for argument in arguments)
+    return [_LONG_NAMES.get(name, name) + equals + value for name, equals, value in parts]
+
+
+def exit_status(of_pytest: int) -> int:
+    return next((mapped for code, mapped in _EXIT_STATUSES.items() if code == of_pytest), 1)

@@ -2,9 +2,17 @@
 
 import os
 import signal
+import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
+from typing import BinaryIO
 
+from pytest_gpuconform.environments.choice import StackChoice
+from pytest_gpuconform.environments.mounts import Mount
+from pytest_gpuconform.environments.releases import parse_releases
+from pytest_gpuconform.environments.venvs import prepare
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.reports import require_writable
 from pytest_gpuconform.results import result_file
@@ -14,6 +22,26 @@ from pytest_gpuconform.util.text import one_line
 
 LOG_NAME = "run.log"
 _TAIL_BYTES = 4096
+
+
+def run_in(
+    choice: StackChoice,
+    arguments: Sequence[str],
+    *,
+    say: Callable[[str], None],
+    output: BinaryIO | None = None,
+    variables: Mapping[str, str] = MappingProxyType({}),
+    mounts: Sequence[Mount] = (),
+) -> int:
+    """Runs `pytest --gpuconform ARGUMENTS` in the chosen stack and the user's folder. Returns pytest's exit status."""
+    python, env = Path(sys.executable), dict(os.environ)
+    if not choice.is_here:
+        (release,) = parse_releases([choice.vllm or ""])
+        environment = prepare(release, newest_dependencies=False, say=say)
+        python, env = environment.python, environment.variables
+    start = "import sys; sys.path[:] = filter(None, sys.path); import pytest; sys.exit(pytest.console_main())"
+    command = [str(python), "-c", start, "--gpuconform", *arguments]
+    return subprocess.run(command, env=env | dict(variables), stdout=output, stderr=output).returncode
 
 
 def run_suite(

@@ -1,0 +1,41 @@
+"""Which stack to run in, as `run`, `preflight` and `qualify` take it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from pytest_gpuconform.environments import machines
+from pytest_gpuconform.errors import InputError
+
+
+@dataclass(frozen=True)
+class StackChoice:
+    """With nothing set, this environment."""
+
+    vllm: str | None = None  # A version, a wheel file or an interpreter.
+    image: str | None = None
+    platform: str | None = None  # "x86_64" or "aarch64".
+    network: bool = False  # For an image.
+
+    @property
+    def is_here(self) -> bool:
+        return self.vllm is None and self.image is None and self.platform in (None, machines.HOST)
+
+
+def stack_options(command: Callable[..., int]) -> Callable[..., int]:
+    """Adds the options that choose a stack to a click command, which gets them as `stack`."""
+
+    @click.option("--vllm", metavar="VERSION", help="Run in this release (or wheel file), installed into the cache.")
+    @click.option("--image", metavar="IMAGE", help="Run in a registry's image, a saved one, an OCI layout or a root.")
+    @click.option("--platform", metavar="ARCH", help="x86_64 or aarch64. On x86_64, aarch64 runs under qemu.")
+    @click.option("--network", is_flag=True, help="Let the image use this host's network.")
+    @functools.wraps(command)
+    def with_stack(vllm: str | None, image: str | None, platform: str | None, network: bool, **others: Any) -> int:
+        if vllm is not None and image is not None:
+            raise InputError("give --vllm or --image, not both: an image brings its own vLLM")
+        return command(stack=StackChoice(vllm, image, machines.parse(platform), network), **others)
+
+    return with_stack
