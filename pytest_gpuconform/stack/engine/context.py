@@ -25,12 +25,18 @@ _WORKSPACE = "vllm.v1.worker.workspace"
 
 
 @contextlib.contextmanager
-def configured(device: Device, dtype: str, **overrides: Any) -> Iterator[Any]:
-    """The `VllmConfig` that an eager engine would make for the tiny model with these keys in its config.json."""
+def configured(
+    device: Device, dtype: str, *, variant: str = "dense", settings: dict[str, Any] | None = None, **overrides: Any
+) -> Iterator[Any]:
+    """The `VllmConfig` that an eager engine would make for a tiny model with these keys in its config.json.
+
+    `settings` are keywords of `vllm.LLM`. A workaround on trial overrides them.
+    """
     arguments.keep_local(device)
     load_extensions()
-    values = tiny.config("dense") | overrides | {"torch_dtype": str(dtype_of(dtype)).removeprefix("torch.")}
-    settings = arguments.with_workaround(device, _LIMITS | {"enforce_eager": True, "skip_tokenizer_init": True})
+    values = tiny.config(variant) | overrides | {"torch_dtype": str(dtype_of(dtype)).removeprefix("torch.")}
+    eager = {"enforce_eager": True, "skip_tokenizer_init": True}
+    settings = arguments.with_workaround(device, _LIMITS | eager | (settings or {}))
     with tempfile.TemporaryDirectory() as folder:
         write_atomically(Path(folder, CONFIG_NAME), Section(values).dumps())
         config = find("vllm:EngineArgs")(model=folder, **settings).create_engine_config()
