@@ -1,4 +1,4 @@
-"""Judges the code of one inventory on one board, family by family."""
+"""Audits the code of one inventory on one board, family by family."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,10 +7,20 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pytest_gpuconform.audit.families import NO_MODEL_STARTS, TORCH, Family, vllm_families
+from pytest_gpuconform.audit.features import passed_over
 from pytest_gpuconform.audit.inventory import STACK, Inventory, Library
 from pytest_gpuconform.audit.library import Group, in_order
 from pytest_gpuconform.audit.result import Unmatched, Verdict, Word
-from pytest_gpuconform.boards import Board, Image, Version, best_fit, driver_branch, oldest_cuda, version_text
+from pytest_gpuconform.boards import (
+    Board,
+    Image,
+    Version,
+    best_fit,
+    driver_branch,
+    oldest_cuda,
+    parse_version,
+    version_text,
+)
 
 _BEST_FIRST = ("native", "jit", "uncertain", "ptx-too-new", "stub", "none")
 _LOADS = ("native", "jit", "uncertain")
@@ -32,7 +42,15 @@ class _Served(NamedTuple):
 
 
 class BoardCoverage:
-    def __init__(self, inventory: Inventory, label: str, board: Board, driver_cuda: Version | None) -> None:
+    def __init__(
+        self,
+        inventory: Inventory,
+        label: str,
+        board: Board,
+        driver_cuda: Version | None,
+        families: Sequence[Family] = (),  # Those that the inventory's kernels were sorted into, if not today's.
+    ) -> None:
+        self._families = families or vllm_families()
         self._inventory, self._label, self._board, self._driver = inventory, label, board, driver_cuda
         self._driver_text = version_text(driver_cuda) if driver_cuda else None
         self._vllm = self._serving("vllm")
@@ -42,7 +60,12 @@ class BoardCoverage:
         if self._inventory.holds("vllm"):
             # One file of a build is not expected to hold every family.
             whole = self._inventory.kind != "library"
-            verdicts += [self._family(family) for family in vllm_families() if whole or self._members(family)]
+            found = [self._family(family) for family in self._families if whole or self._members(family)]
+            unsupported = {verdict.family for verdict in found if verdict.verdict == "unsupported"}
+            spare = passed_over(self._board, self._inventory.choices, unsupported) if whole else set()
+            verdicts += [
+                _not_picked(each) if each.family in spare and not each.default_path else each for each in found
+            ]
         packages = {library.package for library in self._inventory.libraries if library.code.groups}
         return verdicts + [self._other_package(package) for package in sorted(packages - set(STACK), key=str.lower)]
 
@@ -119,7 +142,7 @@ class BoardCoverage:
             verdict.min_cuda = version_text(oldest)
         self._with_evidence(verdict, [each for each in audited if each.fit == deciding.fit], [deciding])
         if verdict.min_cuda and runtime and self._driver and self._driver < runtime:
-            reason = f"its CUDA runtime needs {_driver_text(runtime)}, whatever code it has"
+            reason = f"its CUDA runtime needs {driver_text(runtime)}, whatever code it has"
             effect = family.effect if deciding.library.package not in STACK else NO_MODEL_STARTS
             return replace(verdict, verdict="missing", reason=reason, effect=effect, gap=True, needs=None, served=0)
         return replace(verdict, needs=None) if deciding.fit == "native" else verdict
@@ -134,7 +157,7 @@ class BoardCoverage:
             return "uncertain", f"{image} code is not guaranteed on a Jetson below CUDA 13.2; a real launch settles it"
         if image.ptx_isa is None:
             return "native", f"machine code for {image}"
-        needs = f"only PTX (ISA {version_text(image.ptx_isa)}), which needs {_driver_text(oldest_cuda(image.ptx_isa))}"
+        needs = f"only PTX (ISA {version_text(image.ptx_isa)}), which needs {driver_text(oldest_cuda(image.ptx_isa))}"
         return "jit" if deciding.fit == "jit" else "missing", needs
 
     def _verdict(self, family: Family, word: Word, reason: str, *, gap: bool = False) -> Verdict:
@@ -169,6 +192,11 @@ class BoardCoverage:
         return serving
 
 
+def _not_picked(verdict: Verdict) -> Verdict:
+    effect = "vLLM picks another kernel here, unless a flag or an unusual shape forces this one"
+    return replace(verdict, picked=False, gap=False, effect=verdict.effect and effect)
+
+
 def _counts(groups: Sequence[_Served]) -> tuple[int, int]:
     return sum(each.group.count for each in groups if each.fit in _LOADS), sum(each.group.count for each in groups)
 
@@ -180,6 +208,13 @@ def _needed_target(sm: int, present: Iterable[Image]) -> str:
     return f"sm_{sm}a" if sm < _FIRST_WITH_FAMILY_TARGETS else f"sm_{sm}a or sm_{sm - sm % 10}f"
 
 
-def _driver_text(cuda: Version) -> str:
+def least_driver(verdicts: Iterable[Verdict]) -> tuple[str | None, list[str]]:
+    """The oldest CUDA release whose driver runs all of this code, and the families that need no less."""
+    needs = {verdict.family: cuda for verdict in verdicts if (cuda := parse_version(verdict.min_cuda))}
+    least = max(needs.values(), default=None)
+    return version_text(least) if least else None, [family for family, cuda in needs.items() if cuda == least]
+
+
+def driver_text(cuda: Version) -> str:
     branch = driver_branch(cuda)
     return f"a driver for CUDA {version_text(cuda)}" + (f" (r{branch})" if branch else "")

@@ -12,14 +12,14 @@ TABLE = Path(__file__).with_name("families.toml")
 
 Ranges = tuple[tuple[int, int], ...]
 Membership = tuple[str, int]  # A family's name and the index of one of its variants.
-_EVERY_SM: Ranges = ((0, 999),)
+EVERY_SM: Ranges = ((0, 999),)
 
 
 class Variant(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     contains: tuple[str, ...]
     lacks: tuple[str, ...] = ()
     regex: str = ""
-    sm: Ranges = _EVERY_SM
+    sm: Ranges = EVERY_SM
     if_absent: Literal["missing", "unsupported", "declined"] = "missing"
 
     def fits(self, kernel: str) -> bool:
@@ -40,10 +40,10 @@ class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     hardware: str = ""
 
     def dispatched_on(self, sm: int) -> dict[int, Variant]:
-        return {index: variant for index, variant in enumerate(self.variants) if _covers(variant.sm, sm)}
+        return {index: variant for index, variant in enumerate(self.variants) if covers(variant.sm, sm)}
 
     def is_default_on(self, sm: int) -> bool:
-        return _covers(self.default_sm, sm)
+        return covers(self.default_sm, sm)
 
     def effect_on(self, sm: int) -> str:
         return self.default_effect if self.is_default_on(sm) else self.effect
@@ -53,7 +53,7 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True):
     family: tuple[Family, ...]
 
 
-TORCH = Family("torch", default_sm=_EVERY_SM, default_effect="torch cannot use the GPU, and no model starts")
+TORCH = Family("torch", default_sm=EVERY_SM, default_effect="torch cannot use the GPU, and no model starts")
 
 
 @functools.cache
@@ -83,5 +83,5 @@ def _variants() -> list[tuple[str, Variant, Membership]]:
     ]
 
 
-def _covers(ranges: Ranges, sm: int) -> bool:
+def covers(ranges: Ranges, sm: int) -> bool:
     return any(first <= sm <= last for first, last in ranges)

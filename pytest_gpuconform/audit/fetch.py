@@ -28,22 +28,36 @@ def fetch_wheel(name: str, version: str, machine: str, progress: Callable[[str],
     progress(f"fetching {pin} for {machine} into {folder}")
     try:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
-            error = _run([*_pip(), *_download_arguments(machine), "--dest", partial, pin], progress)
-            wheel = next(Path(partial).glob("*.whl"), None)
-            if error or wheel is None:
-                raise InputError(f"cannot fetch {pin} for {machine}: {error or 'pip saved no wheel'}")
+            wheel = download(pin, machine, Path(partial), progress)
             (folder / pin).mkdir(exist_ok=True)
             return wheel.replace(folder / pin / wheel.name)
     except OSError as error:
         raise InputError(f"cannot fetch {pin} into {folder}: {error.strerror}") from error
 
 
-def _download_arguments(machine: str) -> list[str]:
+def download(pin: str, machine: str, folder: Path, progress: Callable[[str], None]) -> Path:
+    """Into an empty folder, past the cache."""
+    error = _run([*_pip(), "download", "--no-deps", *_wheels_for(machine), "--dest", str(folder), pin], progress)
+    wheel = next(folder.glob("*.whl"), None)
+    if error or wheel is None:
+        raise InputError(f"cannot fetch {pin} for {machine}: {error or 'pip saved no wheel'}")
+    return wheel
+
+
+def published_versions(name: str, machine: str) -> list[str]:
+    """The final releases that have a wheel for this architecture, newest first."""
+    command = [*_pip(), "index", "versions", *_wheels_for(machine), name]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if listed := re.search(r"^Available versions: (.*)", done.stdout, re.MULTILINE):
+        return listed[1].split(", ")
+    raise InputError(f"cannot list the releases of {name} for {machine}: {_cause(done.stderr.splitlines())}")
+
+
+def _wheels_for(machine: str) -> list[str]:
     # pip does not widen a manylinux tag that it is given, and releases differ in theirs.
     systems = [*(f"manylinux_2_{minor}" for minor in _GLIBC_MINORS), "manylinux2014", "manylinux1", "linux"]
     platforms = [f"--platform={system}_{machine}" for system in systems]
-    wheel_alone = ["--no-deps", "--only-binary=:all:", "--ignore-requires-python"]
-    return ["download", "--disable-pip-version-check", "--no-input", *wheel_alone, *platforms]
+    return ["--disable-pip-version-check", "--no-input", "--only-binary=:all:", "--ignore-requires-python", *platforms]
 
 
 def _pip() -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpuconform.audit.cache import Slot
+from pytest_gpuconform.audit.features import read_choices
 from pytest_gpuconform.audit.inventory import (
     SITE_FOLDERS,
     STACK,
@@ -22,10 +23,13 @@ from pytest_gpuconform.audit.inventory import (
 from pytest_gpuconform.audit.library import Code, read_code
 from pytest_gpuconform.audit.region import Malformed
 from pytest_gpuconform.audit.walk import find_libraries
+from pytest_gpuconform.errors import InputError
+from pytest_gpuconform.util.files import read_bounded
 from pytest_gpuconform.util.packages import package_folder
 from pytest_gpuconform.util.text import printable
 
 _CORE = ("_C.", "_C_", "libtorch_cuda.")  # One of these makes a folder a copy of torch or vLLM.
+_MAX_SOURCE_MIB = 1
 
 
 class _File(NamedTuple):
@@ -96,9 +100,22 @@ def _inventory(kind: Kind, location: Path, files: list[_File], bases: Sequence[P
     versions: dict[str, str] = {}
     for base in bases:
         versions = stack_versions(path.name for path in base.glob("*.dist-info")) | versions
+    home = next((file.base for file in files if file.package == "vllm"), None)
     return Inventory(
-        kind=kind, location=printable(str(location)), libraries=libraries, unread=unread, versions=versions
+        kind=kind,
+        location=printable(str(location)),
+        libraries=libraries,
+        unread=unread,
+        versions=versions,
+        choices=read_choices(lambda name: _source(home / name)) if home else {},
     )
+
+
+def _source(path: Path) -> str:
+    try:
+        return read_bounded(path, _MAX_SOURCE_MIB).decode(errors="replace") if os.path.isfile(path) else ""
+    except InputError:
+        return ""
 
 
 def _read_file(file: _File) -> Library | Unread:

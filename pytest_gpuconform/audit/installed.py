@@ -24,13 +24,22 @@ def describe_gap(family: str | None, sm: int, driver_cuda: Version | None) -> li
 
     Empty when nothing is missing, and when the audit cannot tell: it must not hide the failure that it is to explain.
     """
-    try:
-        verdicts = BoardCoverage(_installed_stack(), "installed", board_for(sm), driver_cuda).verdicts()
-    except (OSError, ImportError, InputError):
-        return []
+    verdicts = _verdicts(sm, driver_cuda)
     asked = (verdict for verdict in verdicts if (verdict.family == family if family else verdict.default_path))
     lacking = (verdict for verdict in asked if verdict.verdict in ("missing", "uncertain") or verdict.gap)
     return [_evidence_line(verdict) for verdict in lacking if family or verdict.libraries]
+
+
+def compiled_by_driver(family: str, sm: int, driver_cuda: Version | None) -> bool:
+    """Whether the family reaches this board only as PTX that this driver takes. False when the audit cannot tell."""
+    return any(verdict.family == family and verdict.verdict == "jit" for verdict in _verdicts(sm, driver_cuda))
+
+
+def _verdicts(sm: int, driver_cuda: Version | None) -> list[Verdict]:
+    try:
+        return BoardCoverage(_installed_stack(), "installed", board_for(sm), driver_cuda).verdicts()
+    except (OSError, ImportError, InputError):
+        return []
 
 
 def _evidence_line(verdict: Verdict) -> str:

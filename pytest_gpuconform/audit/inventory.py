@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 
 from msgspec import Struct
 
+from pytest_gpuconform.audit.features import Choices
 from pytest_gpuconform.audit.library import Code
 
 STACK = ("torch", "vllm")
@@ -40,6 +41,7 @@ class Inventory(Struct, kw_only=True):
     unread: list[Unread]
     versions: dict[str, str] = {}  # Of torch and vLLM, where they are present and say so.
     requires_torch: str | None = None
+    choices: Choices = {}  # How this vLLM picks its kernels.
 
     def of(self, package: str) -> list[Library]:
         return [library for library in self.libraries if library.package == package]

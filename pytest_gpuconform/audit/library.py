@@ -3,14 +3,14 @@
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from msgspec import Struct
 
 from pytest_gpuconform.audit import elf, fatbin
 from pytest_gpuconform.audit.families import Membership, classify
-from pytest_gpuconform.audit.kernels import KernelReader
+from pytest_gpuconform.audit.kernels import KernelReader, Kernels
 from pytest_gpuconform.audit.region import Region
 from pytest_gpuconform.boards import Image
 
@@ -57,7 +57,7 @@ def read_code(file: IO[bytes], *, name_kernels: bool) -> Code:
     return Code(
         library.machine,
         images=list(Counter(entry.image for module in modules for entry in module).items()),
-        groups=_kernel_groups(modules) if name_kernels else _module_groups(modules),
+        groups=kernel_groups(_named(modules)) if name_kernels else _module_groups(modules),
         cuda_major=max(runtimes, default=None),
     )
 
@@ -67,6 +67,12 @@ def read_targets(file: IO[bytes]) -> set[Image]:
     section = elf.Elf(Region.of_file(file)).section(b".nv_fatbin")
     modules = filter(KernelReader().holds_any, fatbin.modules(section) if section else ())
     return {entry.image for module in modules for entry in module}
+
+
+def read_kernels(file: IO[bytes]) -> list[tuple[Image, Kernels]]:
+    """What `kernel_groups` takes, for one who keeps it and sorts it into families later."""
+    section = elf.Elf(Region.of_file(file)).section(b".nv_fatbin")
+    return list(_named(fatbin.modules(section) if section else ()))
 
 
 def in_order(images: Iterable[Image]) -> tuple[Image, ...]:
@@ -81,19 +87,23 @@ def _module_groups(modules: list[list[fatbin.Entry]]) -> list[Group]:
     return [Group(None, in_order(images), (), count) for images, count in counts.items()]
 
 
-def _kernel_groups(modules: list[list[fatbin.Entry]]) -> list[Group]:
+def _named(modules: Iterable[list[fatbin.Entry]]) -> Iterator[tuple[Image, Kernels]]:
     reader = KernelReader()
+    for module in modules:
+        yield from reader.read(module)
+
+
+def kernel_groups(named: Iterable[tuple[Image, Kernels]]) -> list[Group]:
     membership_of = functools.cache(lambda name: classify(name.decode("latin-1")))
     images: dict[bytes, set[Image]] = defaultdict(set)
     real: dict[bytes, set[Image]] = defaultdict(set)
-    for module in modules:
-        for image, kernels in reader.read(module):
-            # One small kernel among large ones of its variant is just small; compiling out hits them all.
-            with_body = {None, *(membership_of(name) for name, has_body in kernels.items() if has_body)}
-            for name in kernels:
-                images[name].add(image)
-                if membership_of(name) in with_body:
-                    real[name].add(image)
+    for image, kernels in named:
+        # One small kernel among large ones of its variant is just small; compiling out hits them all.
+        with_body = {None, *(membership_of(name) for name, has_body in kernels.items() if has_body)}
+        for name in kernels:
+            images[name].add(image)
+            if membership_of(name) in with_body:
+                real[name].add(image)
     counts = Counter((membership_of(name), frozenset(images[name]), frozenset(real[name])) for name in images)
     return [
         Group(membership, in_order(listed), in_order(listed - built), count)

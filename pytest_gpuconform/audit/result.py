@@ -67,6 +67,7 @@ class Verdict(Cell, kw_only=True):
     effect: str = ""  # What the gap means for a user.
     gap: bool = False  # Whether it makes the audit exit 1.
     default_path: bool = False  # Whether every model needs the family on this board.
+    picked: bool = True  # False if vLLM by default takes another kernel on this board, for every model.
     min_cuda: str | None = None  # The oldest CUDA driver that runs this code, the PTX included.
     libraries: list[str] = []
     has: list[str] = []  # Of the kernels that were judged: "sm_90a" is machine code, "compute_80" is PTX.
@@ -85,6 +86,15 @@ class Unmatched(Cell, kw_only=True):
 
     served: int
     total: int
+
+
+class LeastDriver(Cell, kw_only=True):
+    """The oldest CUDA release whose driver runs a build on a board, and the families that need no less."""
+
+    min_cuda: str  # For the default serving path.
+    set_by: list[str]
+    all_min_cuda: str  # For every kernel that vLLM would pick.
+    all_set_by: list[str]
 
 
 class Change(Cell, kw_only=True):
@@ -113,5 +123,6 @@ class Audit(Struct, kw_only=True):
     families: list[FamilyTargets]
     verdicts: list[Verdict]
     unmatched: list[Unmatched]
+    least_drivers: list[LeastDriver]
     changes: list[Change]
     skipped: list[Skipped]

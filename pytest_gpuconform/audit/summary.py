@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import PurePath
 
-from pytest_gpuconform.audit.coverage import BoardCoverage
-from pytest_gpuconform.audit.families import vllm_families
+from pytest_gpuconform.audit.coverage import BoardCoverage, least_driver
+from pytest_gpuconform.audit.families import stack_families, vllm_families
 from pytest_gpuconform.audit.inventory import STACK, Inventory, Library
 from pytest_gpuconform.audit.library import in_order
 from pytest_gpuconform.audit.result import (
@@ -15,6 +15,7 @@ from pytest_gpuconform.audit.result import (
     Build,
     Change,
     FamilyTargets,
+    LeastDriver,
     LibraryImages,
     Skipped,
     Source,
@@ -60,6 +61,7 @@ def audit(inventories: Sequence[Inventory], boards: Sequence[tuple[Board, Versio
         unmatched=[
             count for label in labelled for coverage in coverages[label] if (count := coverage.unmatched()).total
         ],
+        least_drivers=[least for label in labelled for least in _least_drivers(verdicts[label])],
         changes=[change for old, new in pairwise(verdicts.values()) for change in _changes(old, new)],
         skipped=skipped,
     )
@@ -144,6 +146,24 @@ def _family_targets(label: str, inventory: Inventory) -> Iterator[FamilyTargets]
             sass_stub_only=_targets(images - real, "sass"),
             ptx_stub_only=_targets(images - real, "ptx"),
         )
+
+
+def _least_drivers(verdicts: list[Verdict]) -> Iterator[LeastDriver]:
+    """None for a board on which no driver would make the default path run."""
+    for (source, board, driver), column in groupby(verdicts, lambda each: (each.source, each.board, each.driver_cuda)):
+        picked = [each for each in column if each.picked and each.family in stack_families()]
+        default = [each for each in picked if each.default_path]
+        (least, set_by), (all_least, all_set_by) = least_driver(default), least_driver(picked)
+        if least and all_least and not any(each.gap and not each.min_cuda for each in default):
+            yield LeastDriver(
+                source=source,
+                board=board,
+                driver_cuda=driver,
+                min_cuda=least,
+                set_by=set_by,
+                all_min_cuda=all_least,
+                all_set_by=all_set_by,
+            )
 
 
 def _changes(old: list[Verdict], new: list[Verdict]) -> Iterator[Change]:

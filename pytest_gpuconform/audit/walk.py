@@ -58,6 +58,8 @@ class _Walk:
         if (self._is_image and not in_site) or not (is_folder or is_library_name(link.name)):
             return
         target = Path(os.path.realpath(link))
+        if self._is_image and not target.is_relative_to(self._real_root):
+            return
         if target in self._real_root.parents or any(target.is_relative_to(known) for known in self._followed):
             return
         self._followed.append(target)

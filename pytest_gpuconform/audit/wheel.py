@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_gpuconform.audit.cache import Slot
+from pytest_gpuconform.audit.features import read_choices
 from pytest_gpuconform.audit.inventory import (
     Inventory,
     Library,
@@ -67,6 +68,7 @@ def _read_archive(archive: zipfile.ZipFile, path: Path) -> Inventory:
         unread=unread,
         versions=stack_versions(folders),
         requires_torch=None if unread else _torch_pin(archive),
+        choices={} if unread else read_choices(partial(_source, archive)),
     )
 
 
@@ -114,6 +116,14 @@ def _torch_pin(archive: zipfile.ZipFile) -> str | None:
                 if pin := _TORCH_PIN.search(metadata.read(_CHUNK)):
                     return f"torch{pin[1].decode()}"
     return None
+
+
+def _source(archive: zipfile.ZipFile, name: str) -> str:
+    try:
+        with archive.open(name) as file:
+            return file.read(_CHUNK).decode(errors="replace")
+    except KeyError:
+        return ""
 
 
 def _explained(error: Exception) -> str:

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from pytest_gpuconform.audit.coverage import driver_text
 from pytest_gpuconform.audit.families import stack_families
-from pytest_gpuconform.audit.result import Audit, Cell, Change, Source, Verdict
+from pytest_gpuconform.audit.result import Audit, Cell, Change, LeastDriver, Source, Verdict
+from pytest_gpuconform.boards import parse_version
 from pytest_gpuconform.reports.wording import Entry, Section, at_most
 from pytest_gpuconform.results.queries import counted, grouped, listed
 
 NOTICE = "Static audit: nothing ran. It can show that code is missing, never that a board works."
 _NO_CUDA = ("cpu-only", "rocm")
-_MOST_SKIPPED, _MOST_NAMES = 30, 14
+_MOST_SKIPPED, _MOST_NAMES, _MOST_SETTERS = 30, 14, 3
 _Record = TypeVar("_Record", Verdict, Change)
 
 
@@ -38,6 +40,7 @@ def sections(audit: Audit) -> list[Section]:
     verdicts = [verdict for verdict in audit.verdicts if verdict.source in judged]
     gaps = sorted((each for each in verdicts if each.gap), key=lambda each: not each.default_path)
     stack = [each for each in verdicts if not each.gap and each.family in stack_families()]
+    picked, spare = [each for each in stack if each.picked], [each for each in stack if not each.picked]
     others = [each for each in verdicts if not each.gap and each.family not in stack_families()]
 
     def lines(describe: Callable[[list[Verdict]], Iterable[str]], some: list[Verdict], word: str = "") -> list[str]:
@@ -50,7 +53,9 @@ def sections(audit: Audit) -> list[Section]:
         *_change_parts(audit),
         ("Gaps", "failed", lines(_in_full, gaps)),
         ("Uncertain", "warning", lines(_with_reason, stack, "uncertain")),
-        ("Left out by vLLM on purpose", "warning", lines(_in_full, stack, "missing")),
+        ("Left out by vLLM on purpose", "warning", lines(_in_full, picked, "missing")),
+        ("Missing, but not picked", "warning", lines(_in_full, spare, "missing")),
+        ("Least driver", "none", list(_least_drivers(audit))),
         ("Compiled by the driver at first use", "none", lines(_with_reason, stack, "jit")),
         (
             "Other packages without code that loads, which serving may never use",
@@ -105,6 +110,20 @@ def _change_parts(audit: Audit) -> Iterator[tuple[str, str, list[str]]]:
             blocks = _blocks(some, lambda change: (change.before, change.after))
             lines = [f"{_boards(each)}: {_families(each)} ({each[0].before} -> {each[0].after})" for each in blocks]
             yield f"{kind.capitalize()} from {old} to {new}", state, lines
+
+
+def _least_drivers(audit: Audit) -> Iterator[str]:
+    def needs(cuda: str, families: list[str]) -> str:
+        return f"{driver_text(parse_version(cuda) or (0, 0))}, set by {listed(families, _MOST_SETTERS)}"
+
+    def line(least: LeastDriver) -> str:
+        more = f" With every optional kernel: {needs(least.all_min_cuda, least.all_set_by)}."
+        return f"the default serving path needs {needs(least.min_cuda, least.set_by)}." + more * (
+            least.all_min_cuda != least.min_cuda
+        )
+
+    for (source, text), alike in grouped(audit.least_drivers, lambda least: (least.source, line(least))).items():
+        yield f"{_of(audit, source)}{_boards(alike)}: {text}"
 
 
 def _in_full(verdicts: list[Verdict]) -> Iterator[str]:
