@@ -42,6 +42,10 @@ class Traits:
     features: tuple[Feature, ...] = ()
     # With `gpus=2`, every GPU of the same kind is visible: `device.gpus` of them.
     all_gpus: bool = False
+    # Runs one of vLLM's layers, which calls cuBLAS in passing: a virtual board still validates the rest.
+    whole_layer: bool = False
+    # Collected only for --gpuconform-serve.
+    for_serve: bool = False
 
     @property
     def own_process(self) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+
 import pytest
 
 _INHERITED = pytest.StashKey[list[str]]()
@@ -15,7 +17,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--gpuconform-target",
         action="append",
         metavar="T",
-        help="auto, cuda, cuda:N, cpu, sim:BOARD[@CUDA] or sim:all; repeatable. Default: auto, or cuda when CI is set.",
+        help="auto, cuda, cuda:N, cpu, sim:BOARD[@DRIVER] or sim:all; repeatable. Default: auto, or cuda under CI.",
     )
     add(
         "--gpuconform-level",
@@ -30,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--gpuconform-baseline", metavar="F", help="An earlier results.json; only regressions fail the run.")
     add("--gpuconform-waivers", metavar="F", help="A TOML file of known failures.")
     add("--gpuconform-trial-budget", metavar="S", help="Seconds per target for trying workarounds. Default: 600.")
-    add("--gpuconform-role", help="==SUPPRESS==")
+    add("--gpuconform-role", help=argparse.SUPPRESS)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,6 +48,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     if _INHERITED not in config.stash:
+        typed = [word.partition("=")[0] for word in config.invocation_params.args if word.startswith("--gpuconform-")]
+        if typed and not (config.option.gpuconform or config.option.gpuconform_role or config.option.help):
+            raise pytest.UsageError(f"{typed[0]} does nothing without --gpuconform")
         return None
     from pytest_gpuconform.session import launch
 

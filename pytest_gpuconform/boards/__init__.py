@@ -7,6 +7,7 @@ from pytest_gpuconform.boards.drivers import (
     driver_branch,
     newest_ptx,
     oldest_cuda,
+    parse_driver,
     parse_version,
     version_text,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "newest_ptx",
     "oldest_cuda",
     "parse_board",
+    "parse_driver",
     "parse_version",
     "profile_of",
     "version_text",

@@ -3,10 +3,11 @@
 import functools
 import re
 from importlib import metadata, resources
+from typing import Literal
 
 import msgspec
 
-from pytest_gpuconform.boards.drivers import Version, parse_version
+from pytest_gpuconform.boards.drivers import Version, parse_driver
 from pytest_gpuconform.errors import InputError
 
 ENTRY_POINT_GROUP = "gpuconform.boards"
@@ -27,6 +28,7 @@ class Board(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     features: tuple[str, ...]  # Of "bf16", "fp8", "fp4", "int8" and "clusters".
     integrated: bool = False
     aliases: tuple[str, ...] = ()
+    hosts: tuple[Literal["x86_64", "aarch64"], ...] = ()  # The architectures that it comes with; empty if unknown.
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True):
@@ -61,9 +63,11 @@ def board_for(sm: int) -> Board:
 def parse_board(text: str) -> tuple[Board, Version | None]:
     """`BOARD[@CUDA]`: a name, alias or capability in any letter case, and the newest CUDA that its driver knows."""
     name, at, cuda = text.strip().partition("@")
-    driver = parse_version(cuda)
-    if at and (driver is None or driver < _OLDEST_DRIVER or cuda.count(".") > 2):
-        raise InputError(f"{text!r}: expected a CUDA version from 11.0 on after '@', as in {name}@13.0")
+    driver = parse_driver(cuda)
+    if at and (driver is None or driver < _OLDEST_DRIVER):
+        raise InputError(
+            f"{text!r}: expected a CUDA version from 11.0 or a driver from 450 after '@', as in {name}@580"
+        )
     boards = named_boards()
     by_name = {_plain(alias): board for board in boards for alias in board.aliases}
     by_name |= {_plain(board.name): board for board in boards}

@@ -17,10 +17,19 @@ def command(as_json: bool) -> None:
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode({"boards": named_boards()})))
         return
-    table = Table("Board", "SM", "Shared", "Features", "Also called", box=None, pad_edge=False)
+    table = Table("Board", "SM", "Hosts", "Shared", "Features", "Also called", box=None, pad_edge=False)
     for board in named_boards():
         shared = f"{board.shared_bytes_per_block >> 10} KiB"
-        cells = (board.name, f"sm_{board.sm}", shared, " ".join(board.features) or "-", " ".join(board.aliases))
+        cells = (
+            board.name,
+            f"sm_{board.sm}",
+            " ".join(board.hosts),
+            shared,
+            " ".join(board.features) or "-",
+            " ".join(board.aliases),
+        )
         table.add_row(*(Text(one_line(cell)) for cell in cells))
     Console().print(table)
-    click.echo("\nAny capability works too, as sm_107 or 10.7. BOARD@13.0 gives the board a driver for CUDA 13.0.")
+    click.echo(
+        "\nAny capability works too, as sm_107 or 10.7. BOARD@580 and BOARD@13.0 give it driver 580, for CUDA 13.0."
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from pytest_gpuconform.reports import terminal, write_reports
+from pytest_gpuconform.reports import claim, terminal, write_reports
 from pytest_gpuconform.results.record import Results
 from pytest_gpuconform.util.text import one_line
 from pytest_gpuconform.verdict.rules import Verdict
@@ -29,7 +29,8 @@ def say(line: str) -> None:
 
 
 def publish(results: Results, verdict: Verdict, folder: Path) -> None:
-    written = write_reports(results, verdict, folder)
+    with claim(folder):
+        written = write_reports(results, verdict, folder)
     say(f"Wrote {', '.join(file.name for file in written)} to {folder}")
     click.echo(terminal.render(results, verdict, width=width(), colour=colour()))
 

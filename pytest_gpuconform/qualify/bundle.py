@@ -5,17 +5,19 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
 
+from pytest_gpuconform import __version__
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.qualify.qualification import Qualification, assess
 from pytest_gpuconform.qualify.required_checks import shipped_list
 from pytest_gpuconform.results import result_file
 from pytest_gpuconform.results.queries import fingerprint, listed
 from pytest_gpuconform.results.record import Results
+from pytest_gpuconform.results.redaction import redact_results
 from pytest_gpuconform.util.files import read_bounded, write_atomically
 from pytest_gpuconform.verdict.waivers import decode_waivers
 
@@ -44,7 +46,7 @@ def write_bundle(path: Path, results: Results, waivers: bytes, extras: Mapping[s
     qualification = assess(results, decode_waivers(waivers, WAIVERS))
     files = {
         result_file.NAME: result_file.encode(results),
-        FINGERPRINT: json.dumps({target.id: fingerprint(target) for target in results.targets}, indent=2).encode(),
+        FINGERPRINT: json.dumps(_fingerprints(results), indent=2).encode(),
         WAIVERS: waivers,
         REQUIRED: (shipped_list(results.suite_version) or "").encode(),
         **extras,
@@ -67,13 +69,43 @@ def verify_bundle(path: Path) -> Qualification:
     if damage := _damage(files, manifest):
         return Qualification(f"{path.name} is damaged", damage)
     results = result_file.decode(files[result_file.NAME], f"{path}: {result_file.NAME}")
-    qualification = assess(results, decode_waivers(files[WAIVERS], f"{path}: {WAIVERS}"))
+    same_fingerprint = _json_or_none(files[FINGERPRINT]) == _fingerprints(results)
+    qualification = assess(redact_results(results), decode_waivers(files[WAIVERS], f"{path}: {WAIVERS}"))
+    contradictions = list(_contradictions(files, manifest, results, qualification))
+    if not same_fingerprint:
+        contradictions.append(f"its {FINGERPRINT} does not follow from {result_file.NAME}")
+    qualification.reasons += contradictions
+    return qualification
+
+
+def _contradictions(
+    files: dict[str, bytes], manifest: _Manifest, results: Results, derived: Qualification
+) -> Iterator[str]:
     listing = shipped_list(results.suite_version)
     if listing is not None and files[REQUIRED] != listing.encode():
-        qualification.reasons.append(f"its {REQUIRED} is not the list of suite version {results.suite_version}")
-    if manifest.verdict != qualification.grade:
-        qualification.notes.insert(0, f"the bundle's own verdict, {manifest.verdict!r}, does not follow from its files")
-    return qualification
+        yield f"its {REQUIRED} is not the list of suite version {results.suite_version}"
+    if manifest.verdict != derived.grade:
+        yield f"the bundle's own verdict, {manifest.verdict!r}, does not follow from its files"
+    # Another version may word a reason otherwise.
+    elif bool(manifest.reasons) != bool(derived.reasons) or (
+        results.suite_version == __version__ and manifest.reasons != derived.reasons
+    ):
+        yield f"the reasons in its {MANIFEST} do not follow from {result_file.NAME}"
+    if beyond := [
+        c.id for c in results.checks if c.outcome == "passed" and any(m.error > m.bound for m in c.measurements)
+    ]:
+        yield f"{beyond[0]} is recorded as passed, with an error beyond its bound"
+
+
+def _fingerprints(results: Results) -> dict[str, dict[str, str]]:
+    return {target.id: fingerprint(target) for target in results.targets}
+
+
+def _json_or_none(data: bytes) -> object:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _read_archive(path: Path) -> dict[str, bytes]:
@@ -112,6 +144,8 @@ def _read_manifest(data: bytes | None, path: Path) -> _Manifest:
     try:
         if (version := msgspec.json.decode(data, type=_Header).bundle) > FORMAT:
             raise InputError(f"{path}: bundle format {version} is newer than this gpuconform reads; upgrade it")
+        if version < 1:
+            raise InputError(f"{path}: not a bundle: there is no bundle format {version}")
         return msgspec.json.decode(data, type=_Manifest)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InputError(f"{path}: {MANIFEST}: {error}") from error

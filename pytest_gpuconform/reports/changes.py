@@ -27,7 +27,8 @@ def headline(diff: Diff) -> str:
         return "NOTHING COMPARED: the two runs share no check on any board."
     word = "REGRESSED" if diff.regressions else "NO REGRESSION" if diff.clean else "NOT CLEAN"
     summary = f"{listed(counts, 6) or 'no change'} in {counted(diff.compared, 'compared check')}"
-    return f"{word}: {summary}. {_evidence_notice(diff.pairs)}".strip()
+    unlike = any(all(pair.stack.get("host arch", (None, None))) for pair in diff.pairs)
+    return f"{word}: {summary}. {'The runs differ in architecture. ' * unlike}{_evidence_notice(diff.pairs)}".strip()
 
 
 def by_cause(changes: Sequence[Change]) -> list[str]:
@@ -66,6 +67,8 @@ def stack_lines(diff: Diff) -> list[str]:
 
 def pairing_lines(diff: Diff) -> Iterator[str]:
     for pair in diff.pairs:
+        if all(archs := pair.stack.get("host arch", (None, None))):
+            yield f"{pair.old} ran {archs[0]} wheels, but {pair.new} ran {archs[1]} ones, which hold other GPU code"
         if pair.mixes_evidence:
             yield f"{pair.old} is {pair.evidence[0]}, but {pair.new} is {pair.evidence[1]}: the evidence differs"
     if diff.added_targets:

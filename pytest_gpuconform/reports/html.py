@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pytest_gpuconform.reports import drilldown, matrix, summary, wording
+from pytest_gpuconform.reports import drilldown, machine, matrix, summary, wording
 from pytest_gpuconform.reports.escaping import templates
 from pytest_gpuconform.reports.grid import grid_of
 from pytest_gpuconform.reports.matrix import STATES, Column
@@ -33,6 +33,9 @@ def _view(results: Results, verdict: Verdict, columns: list[Column]) -> dict[str
         "headline": summary.headline(verdict),
         "levels": listed(target.scope.level for target in results.targets),
         "stages": STAGES,
+        "columns": columns,
+        "features": matrix.features_in(columns),
+        "machines": lambda row: listed(machine.label(column.target) for column in row.columns),
         "grid": grid_of(columns),
         "legend": {state: STATES[state] for state in matrix.states_in(columns)},
         "causes": causes,

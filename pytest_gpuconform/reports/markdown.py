@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from pytest_gpuconform.reports import matrix, summary, wording
+from pytest_gpuconform.reports import machine, matrix, summary, wording
 from pytest_gpuconform.reports.escaping import markdown_advice, markdown_block, markdown_table, markdown_text
 from pytest_gpuconform.reports.matrix import STATES, Column
 from pytest_gpuconform.reports.wording import Entry, Section
@@ -50,7 +50,11 @@ def _tables(columns: list[Column]) -> Iterator[str]:
         if release:
             yield f"## {markdown_text(release)}"
         for start in range(0, len(group), _COLUMNS_PER_TABLE):
-            yield _stage_table(group[start : start + _COLUMNS_PER_TABLE])
+            part = group[start : start + _COLUMNS_PER_TABLE]
+            yield _stage_table(part)
+            if features := matrix.features_in(part):
+                rows = ([name, *(column.features[name].text for column in part)] for name in features)
+                yield markdown_table(["feature", *(column.name for column in part)], rows)
     if looks := [STATES[state] for state in matrix.states_in(columns)]:
         yield "; ".join(f"`{look.word}` {look.meaning}" for look in looks) + "."
 
@@ -58,6 +62,8 @@ def _tables(columns: list[Column]) -> Iterator[str]:
 def _stage_table(columns: list[Column]) -> str:
     rows = [
         ["board", *(column.target.name or "-" for column in columns)],
+        ["wheel", *(machine.wheel_label(column.target) for column in columns)],
+        ["driver", *(machine.driver_label(column.target) for column in columns)],
         ["evidence", *(column.evidence for column in columns)],
         *([stage, *(column.cells[stage].text for column in columns)] for stage in STAGES),
     ]

@@ -17,7 +17,7 @@ from pytest_gpuconform.results.queries import (
     release_of,
     short_name,
 )
-from pytest_gpuconform.results.record import STAGES, Check, Results, Stage, Target
+from pytest_gpuconform.results.record import MODEL_FEATURES, STAGES, Check, Results, Stage, Target
 from pytest_gpuconform.verdict.diff import stack_changes
 from pytest_gpuconform.verdict.rules import Verdict, leaves_gap
 
@@ -76,6 +76,7 @@ class Column:
 
     targets: list[Target]
     cells: dict[Stage, Cell]
+    features: dict[str, Cell]  # The same checks, by the model features that they speak for.
     oddity: str = ""  # How it differs from the other GPUs of its kind.
 
     @property
@@ -113,7 +114,7 @@ def columns_of(results: Results, verdict: Verdict) -> list[Column]:
     columns = []
     for peers in grouped(results.targets, _kind_of_target).values():
         alike = grouped(peers, lambda target: _behaviour(target, by_target[target.id], verdict)).values()
-        folded = [Column(same, _cells(same[0], by_target[same[0].id], verdict)) for same in alike]
+        folded = [_column(same, by_target[same[0].id], verdict) for same in alike]
         usual = max(folded, key=lambda column: (len(column.targets), _sound_checks(column)))
         for column in folded:
             if column is not usual:
@@ -156,6 +157,10 @@ def summary_of(column: Column) -> tuple[str, str]:
     return ("gap", "incomplete") if column.stopped else (whole.state, whole.look.word)
 
 
+def features_in(columns: Sequence[Column]) -> list[str]:
+    return [feature for feature in MODEL_FEATURES if any(column.features[feature].checks for column in columns)]
+
+
 def states_in(columns: Sequence[Column]) -> list[str]:
     present = {cell.state for column in columns for cell in column.cells.values()}
     return [state for state in STATES if state in present]
@@ -174,17 +179,28 @@ def _state_of(check: Check, target: Target, verdict: Verdict) -> str:
     return "gap" if leaves_gap(check, target) else check.outcome
 
 
-def _cells(target: Target, checks: list[Check], verdict: Verdict) -> dict[Stage, Cell]:
-    by_stage: dict[Stage, list[Check]] = {stage: [] for stage in STAGES}
-    by_stage |= grouped(checks, lambda check: check.stage)
-    return {stage: Cell(here, [_state_of(c, target, verdict) for c in here]) for stage, here in by_stage.items()}
+def _column(targets: list[Target], checks: list[Check], verdict: Verdict) -> Column:
+    def cell(here: list[Check]) -> Cell:
+        return Cell(here, [_state_of(check, targets[0], verdict) for check in here])
+
+    by_stage = grouped(checks, lambda check: check.stage)
+    features = {str(name): cell([check for check in checks if name in check.features]) for name in MODEL_FEATURES}
+    return Column(targets, {stage: cell(by_stage.get(stage, [])) for stage in STAGES}, features)
 
 
 def _kind_of_target(target: Target) -> tuple[object, ...]:
     """Targets of one kind should behave alike."""
     scope = target.scope
     hardware = target.kind, target.evidence, target.sm, target.name, target.spec if target.kind == "sim" else ""
-    return *hardware, release_of(target), scope.level, scope.model, *scope.filters
+    return (
+        *hardware,
+        release_of(target),
+        target.stack.host_arch,
+        target.stack.image,
+        scope.level,
+        scope.model,
+        *scope.filters,
+    )
 
 
 def _behaviour(target: Target, checks: list[Check], verdict: Verdict) -> tuple[object, ...]:

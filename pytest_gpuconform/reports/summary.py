@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pytest_gpuconform.reports.machine import foreign_wheels
 from pytest_gpuconform.results.queries import counted, grouped, is_real_gpu, is_torch_only, listed, short_name
 from pytest_gpuconform.results.record import ENGINE_STAGES, NO_FAULT, Results
 from pytest_gpuconform.util.text import one_line
@@ -22,7 +23,10 @@ _STALENESS: dict[Staleness, str] = {
 
 def headline(verdict: Verdict) -> str:
     results = verdict.results
-    return one_line(" ".join([_statement(verdict), *_scope_in_brief(results), evidence_notice(results)]), 1500)
+    return one_line(
+        " ".join([_statement(verdict), *_scope_in_brief(results), *foreign_wheels(results), evidence_notice(results)]),
+        1500,
+    )
 
 
 def gaps(verdict: Verdict) -> list[str]:
@@ -45,7 +49,7 @@ def limits(verdict: Verdict) -> Iterator[str]:
     if any(target.scope.level == "quick" for target in targets):
         yield "The quick level takes a few checks of each kernel stage, and leaves out the sweeps and the engine."
     if models := listed(target.scope.model for target in targets if target.scope.model):
-        yield f"A pass for {models} covers start-up and kernels, not the model's quality or whether it fits in memory."
+        yield _model_coverage(models, results)
     skipped = (check for check in results.checks if check.outcome == "unavailable")
     if reasons := sorted(grouped(skipped, lambda check: check.reason).values(), key=len, reverse=True):
         commonest = one_line(reasons[0][0].reason, 120) or "no reason recorded"
@@ -130,3 +134,13 @@ def _tolerated(verdict: Verdict, sound: int) -> str:
         parts.append(counted(blocked, "blocked check"))
     word = "NO REGRESSION" if verdict.diff else "ONLY WAIVED FAILURES"
     return f"{word}: {listed(parts)}, beside {counted(sound, 'check')} with no fault."
+
+
+def _model_coverage(models: str, results: Results) -> str:
+    sound = {c.stage in ENGINE_STAGES for c in results.checks if "_model.py::" in c.id and c.outcome in NO_FAULT}
+    parts = {"start-up": True in sound, "kernels": False in sound}
+    covered, left_out = ([name for name, ran in parts.items() if ran == wanted] for wanted in (True, False))
+    lacks = f" Its {listed(left_out)} did not run to a result." if left_out else ""
+    if not covered:
+        return f"Nothing was shown for {models}.{lacks}"
+    return f"A pass for {models} covers {listed(covered)}, not the model's quality or whether it fits in memory.{lacks}"

@@ -10,8 +10,8 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from pytest_gpuconform.reports import changes, matrix, summary, wording
-from pytest_gpuconform.reports.matrix import STATES, Column
+from pytest_gpuconform.reports import changes, machine, matrix, summary, wording
+from pytest_gpuconform.reports.matrix import STATES, Cell, Column
 from pytest_gpuconform.reports.wording import Entry, Section
 from pytest_gpuconform.results.queries import board_of
 from pytest_gpuconform.results.record import STAGES, Results
@@ -36,6 +36,7 @@ _STYLES = {
     "title": "bold",
 }
 _SHORT_EVIDENCE = {"measured": "meas", "simulated": "sim", "static": "none", "CPU only": "CPU", "no GPU": "none"}
+_SHORT_WHEELS = {"x86_64": "x86", "aarch64": "arm"}
 _LABEL_WIDTH = 13
 _NARROWEST = 40
 _MOST_CAUSES, _MOST_COLUMNS = 5, 72
@@ -167,6 +168,10 @@ def _draw_matrix(page: Page, columns: list[Column]) -> None:
             page.gap()
             page.line(release, "title")
         page.table(_stage_table(group, compact=compact), 1 if compact else 2)
+        if features := matrix.features_in(group):
+            names = next(_head(group, compact))
+            rows = [_row(name, [column.features[name] for column in group], compact) for name in features]
+            page.table([[("feature", "title"), *names[1:]], *rows], 1 if compact else 2)
     if len(releases) > 1:
         page.table(_release_table(shown, list(releases)), 1)
     looks = (STATES[state] for state in matrix.states_in(shown))
@@ -177,11 +182,12 @@ def _draw_matrix(page: Page, columns: list[Column]) -> None:
 
 
 def _stage_table(columns: list[Column], *, compact: bool) -> list[list[Spot]]:
-    rows = list(_head(columns, compact))
-    for stage in STAGES:
-        cells = (column.cells[stage] for column in columns)
-        rows.append([(stage, ""), *((cell.look.short if compact else cell.text, cell.state) for cell in cells)])
-    return rows
+    rows = (_row(stage, [column.cells[stage] for column in columns], compact) for stage in STAGES)
+    return [*_head(columns, compact), *rows]
+
+
+def _row(name: str, cells: list[Cell], compact: bool) -> list[Spot]:
+    return [(name, ""), *((cell.look.short if compact else cell.text, cell.state) for cell in cells)]
 
 
 def _head(columns: list[Column], compact: bool) -> Iterator[list[Spot]]:
@@ -195,6 +201,10 @@ def _head(columns: list[Column], compact: bool) -> Iterator[list[Spot]]:
         yield row("", names, "title")
     if any(column.target.kind == "cuda" for column in columns):
         yield row("board", [board_of(column.target) for column in columns])
+    wheels = [machine.wheel_label(column.target) for column in columns]
+    yield row("wheel", [_SHORT_WHEELS.get(wheel, wheel) for wheel in wheels] if compact else wheels)
+    drivers = [machine.driver_label(column.target) for column in columns]
+    yield row("driver", [driver.partition(".")[0] for driver in drivers] if compact else drivers)
     yield row("evidence", [_SHORT_EVIDENCE[column.evidence] if compact else column.evidence for column in columns])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_gpuconform.reports import changes, summary
+from pytest_gpuconform.reports import changes, machine, summary
 from pytest_gpuconform.reports.matrix import Column, by_board, by_release, name_of
 from pytest_gpuconform.results.queries import counted, grouped, listed, short_name
 from pytest_gpuconform.results.record import NO_FAULT, Check, Finding, Results, Target, Trial
@@ -32,8 +32,10 @@ class Section:
 
 
 def rerun_command(target: Target, check_id: str = "") -> str:
-    model = ["--gpuconform-model", target.scope.model] if target.scope.model else []
-    words = ["pytest", "--gpuconform", "--gpuconform-target", target.spec or target.id, *model]
+    stack = machine.stack_options(target)
+    program, prefix = (["gpuconform", "run", *stack], "--") if stack else (["pytest", "--gpuconform"], "--gpuconform-")
+    options = {"target": target.spec or target.id, "model": target.scope.model}
+    words = program + [word for name, value in options.items() if value for word in (prefix + name, value)]
     return shlex.join([*words, check_id] if check_id else words)
 
 
@@ -104,6 +106,7 @@ def other_sections(verdict: Verdict, columns: Sequence[Column]) -> list[Section]
         _plain("Waivers to review", "warning", summary.stale_waivers(verdict), most=50),
         _plain("Against the baseline", "none", changes.in_brief(verdict.diff) if verdict.diff else []),
         _plain("Identical GPUs", "none", [_folded(column) for column in columns if len(column.targets) > 1]),
+        _plain("The least driver for these launches", "none", machine.least_drivers(verdict.results)),
         _plain("What vLLM selected", "none", _selections(columns)),
         _plain("Limits of this run", "none", list(summary.limits(verdict))),
     ]

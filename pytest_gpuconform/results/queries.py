@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from pytest_gpuconform.boards import profile_of
+from pytest_gpuconform.boards import driver_branch, parse_version, profile_of
 from pytest_gpuconform.results.record import Check, Results, Target
 
 _Item = TypeVar("_Item")
@@ -84,6 +84,8 @@ def fingerprint(target: Target) -> dict[str, str]:
         "python": stack.python,
         "os": stack.os,
         "host arch": stack.host_arch,
+        "emulated": "under qemu" if stack.emulated else "",
+        "image": stack.image,
         **{f"selected {role}": choice for role, choice in target.selected.items()},
         **{f"${name}": value or "''" for name, value in stack.env.items()},
     }
@@ -116,3 +118,16 @@ def listed(names: Iterable[str], most: int = 3) -> str:
     if len(unique) > most + 1:
         unique[most:] = [f"{len(unique) - most} more"]
     return f"{', '.join(unique[:-1])} and {unique[-1]}" if len(unique) > 1 else "".join(unique)
+
+
+def driver_of(target: Target) -> str:
+    """ "580.65" as the driver calls itself, or the branch that a virtual board poses; empty where it poses none."""
+    cuda = parse_version(target.driver_cuda)
+    return target.driver or (str(driver_branch(cuda) or f"for CUDA {target.driver_cuda}") if cuda else "")
+
+
+def foreign_host(target: Target) -> str | None:
+    """The architecture that a virtual board comes with, if the wheel that ran on it is for another."""
+    profile = profile_of(target.sm) if target.kind == "sim" and target.sm else None
+    arch = target.stack.host_arch
+    return profile.hosts[0] if profile and profile.hosts and arch and arch not in profile.hosts else None

@@ -67,6 +67,8 @@ class Check(Struct, kw_only=True):
     feature: str | None = None  # The board feature that the check needs, such as "fp8".
     features: list[str] = []  # What a model has that needs this kernel, as "moe" and "nvfp4".
     family: str | None = None  # The audit's name for the kernel family.
+    # On a virtual board: the least CUDA that a driver must know, for each library whose PTX it would compile.
+    min_cuda: dict[str, str] = {}
     blocked_by: str | None = None
     explained_by: str | None = None  # An earlier failed check of this target with the same cause.
     warnings: list[Finding] = []

@@ -11,6 +11,7 @@ import msgspec
 
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.results.record import SCHEMA, Results
+from pytest_gpuconform.results.redaction import redact_results
 from pytest_gpuconform.util.files import as_utf8, read_bounded, write_atomically
 
 NAME = "results.json"
@@ -29,7 +30,7 @@ def locate(path: Path | str) -> Path:
 
 def load(path: Path | str) -> Results:
     file = locate(path)
-    return decode(read_bounded(file, LIMIT_MIB), file)
+    return redact_results(decode(read_bounded(file, LIMIT_MIB), file))  # An older release left secrets in.
 
 
 def decode(data: bytes, source: object) -> Results:

@@ -20,11 +20,12 @@ from pytest_gpuconform.runner.deadlines import START_SECONDS, Deadline
 from pytest_gpuconform.runner.process_group import ProcessGroup
 from pytest_gpuconform.runner.protocol import DUMP_STACK_AND_EXIT, Finished, Progress, Request, Setup, Started
 from pytest_gpuconform.util.files import cache_dir
-from pytest_gpuconform.util.packages import package_folder
+from pytest_gpuconform.util.packages import package_folder, python_command
 from pytest_gpuconform.util.text import printable
 
 _POLL_SECONDS, _DUMP_SECONDS = 0.5, 2
 _OUTPUT_HEAD_BYTES, _OUTPUT_TAIL_BYTES = 64 << 10, 192 << 10
+_DRIVER_CACHE_BYTES = 4 << 30  # The most that it takes.
 _REPLIES: msgspec.json.Decoder[Started | Progress | Finished] = msgspec.json.Decoder(Started | Progress | Finished)
 
 
@@ -47,7 +48,6 @@ class Execution:
 
 class ChildHandle:
     def __init__(self, setup: Setup, env: Mapping[str, str], unset: Collection[str] = ()) -> None:
-        # An empty working folder: `python -m` puts it on sys.path, where a user's vllm/ would shadow the real one.
         self._folder = Path(tempfile.mkdtemp(prefix="gpuconform-"))
         self._ledger_path, self._ledger_offset = self._folder / "ledger", 0
         self._ledger_path.touch()
@@ -58,9 +58,9 @@ class ChildHandle:
         self._saw_compiler, self._due, self._cap = False, 0.0, 0.0
         complete = _environment({**env, simulator.LEDGER_VARIABLE: str(self._ledger_path)})
         self._group = ProcessGroup(
-            [sys.executable, "-m", "pytest_gpuconform.session.child", str(request_source), str(reply_sink)],
+            python_command("pytest_gpuconform.session.child", request_source, reply_sink, self._folder),
             env={name: value for name, value in complete.items() if name not in unset},
-            cwd=self._folder,
+            cwd=Path.cwd(),  # Relative paths in the user's variables and flags then mean what they do to vLLM.
             output=self._output,
             pass_fds=(request_source, reply_sink),
         )
@@ -129,8 +129,9 @@ class ChildHandle:
         descriptor, start = self._output.fileno(), self._output_offset
         end = self._output_offset = os.fstat(descriptor).st_size
         if (left_out := end - start - _OUTPUT_HEAD_BYTES - _OUTPUT_TAIL_BYTES) > 0:
-            head = os.pread(descriptor, _OUTPUT_HEAD_BYTES, start)
-            tail = os.pread(descriptor, _OUTPUT_TAIL_BYTES, end - _OUTPUT_TAIL_BYTES)
+            # Whole lines, since half of one could part a secret from its name.
+            head = os.pread(descriptor, _OUTPUT_HEAD_BYTES, start).rpartition(b"\n")[0]
+            tail = os.pread(descriptor, _OUTPUT_TAIL_BYTES, end - _OUTPUT_TAIL_BYTES).split(b"\n", 1)[-1]
             data = head + f"\n[... {left_out} bytes left out ...]\n".encode() + tail
         else:
             data = os.pread(descriptor, end - start, start)
@@ -141,11 +142,15 @@ def _environment(extra: Mapping[str, str]) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     if search_path := env.get("PYTHONPATH"):
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, filter(None, search_path.split(os.pathsep))))
+    # The driver takes minutes over PTX, and keeps the result only where it has a cache that is large enough.
+    env.setdefault("CUDA_CACHE_MAXSIZE", str(_DRIVER_CACHE_BYTES))
+    if env.pop("CUDA_CACHE_DISABLE", "0") != "0" or not os.access(os.path.expanduser("~"), os.W_OK):
+        env.setdefault("CUDA_CACHE_PATH", str(cache_dir("driver")))
     if "PYTHONPYCACHEPREFIX" not in env and _lacks_bytecode():
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         env["PYTHONPYCACHEPREFIX"] = str(cache_dir("bytecode"))
     # Unbuffered, so that what C code printed before an abort is in the file.
-    return env | {"PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **extra}
+    return env | {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **extra}
 
 
 def _lacks_bytecode() -> bool:

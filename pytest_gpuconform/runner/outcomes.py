@@ -1,19 +1,26 @@
 """Decides what one try of a check amounts to, and why."""
 
+import re
 import signal
 
 from pytest_gpuconform import audit, diagnosis
-from pytest_gpuconform.boards import parse_version
+from pytest_gpuconform.boards import Version, oldest_cuda, parse_version, version_text
 from pytest_gpuconform.diagnosis import Facts
 from pytest_gpuconform.marks import Traits
 from pytest_gpuconform.results.record import ENGINE_STAGES, Check, Finding, Target
+from pytest_gpuconform.results.redaction import redact_check
 from pytest_gpuconform.runner.child_handle import Execution
+from pytest_gpuconform.util.secrets import redact
 from pytest_gpuconform.util.text import clipped, one_line
 
 _LOG_CHARACTERS = 24_000
 _LEDGER_LINES = 3
+_KILLED = re.compile(
+    r"\Athe process was killed by signal (?:1|9|15) "
+    r"|(?:Failed core proc\(s\): \{[^}]*:|exit(?:ed with status| code:?)) -9\b"
+)
 _MISSING_CODE = ("no-kernel-image-", "cutlass-error-internal", "ptx-newer-than-driver", "no-compiled-scaled-mm")
-_NOT_THE_BOARDS_FAULT = ("out-of-memory", "kv-cache-too-small", "no-space")
+_NOT_THE_BOARDS_FAULT = ("out-of-memory", "kv-cache-too-small", "no-space", "gpu-busy")
 # On a real board these stop `vllm serve` too. A virtual board is offline, and does not come with this host's toolkit.
 _NOT_A_VIRTUAL_BOARDS_FAULT = ("flashinfer-download", "flashinfer-jit-toolchain")
 
@@ -23,6 +30,7 @@ def conclude(check: Check, execution: Execution, traits: Traits, target: Target,
     reply, seen, ledger = execution.reply, execution.seen, execution.ledger
     check.seconds = round(execution.seconds, 3)
     check.measurements, check.notes, check.affects = seen.measurements, seen.notes, seen.affects or check.affects
+    check.min_cuda = _min_cuda(ledger.ptx)
     facts = Facts.of(target, check, torch_works)
     check.warnings = [diagnosis.finding(code, facts, [evidence]) for code, evidence in seen.warnings]
     if ledger.uncertain:
@@ -38,15 +46,21 @@ def conclude(check: Check, execution: Execution, traits: Traits, target: Target,
         check.finding = diagnosis.finding(reply.code, facts, [reply.reason]) if reply.code else None
     elif target.evidence == "measured":
         check.outcome = "passed"
-    elif ledger.unjudged and check.stage not in ENGINE_STAGES:
+    elif ledger.unjudged and check.stage not in ENGINE_STAGES and not traits.whole_layer:
         check.outcome, check.reason = "unavailable", f"a virtual board cannot judge {ledger.unjudged[0]}"
     else:
         check.outcome, check.reason = "simulated", "no fault found on a virtual board; nothing was computed"
+    redact_check(check)
+
+
+def was_killed(check: Check) -> bool:
+    """Whether the child, or an engine's process under it, ended by a signal that no program sends to itself."""
+    return check.failed and bool(_KILLED.search(f"{check.reason}\n{check.log}"))
 
 
 def _conclude_failure(check: Check, execution: Execution, traits: Traits, target: Target, facts: Facts) -> None:
     reply, refusals = execution.reply, _first(execution.ledger.refusals)
-    text = "\n".join(filter(None, [execution.output, reply.traceback if reply else "", *refusals]))
+    text = redact("\n".join(filter(None, [execution.output, reply.traceback if reply else "", *refusals])))
     check.log = clipped(text, _LOG_CHARACTERS)
     if reply:
         check.outcome, check.reason = "failed", reply.reason or one_line(refusals[0])
@@ -59,6 +73,10 @@ def _conclude_failure(check: Check, execution: Execution, traits: Traits, target
         check.outcome, check.reason = "unavailable", f"the virtual board lacks {lacking}; then: {check.reason}"
         return
     finding = _finding(check, execution, text, facts)
+    if finding.code in ("unrecognised", "hang") and execution.ledger.ends_in_readback:
+        reason = f"host code read a value that a virtual board does not compute; then: {check.reason}"
+        check.outcome, check.reason = "unavailable", reason
+        return
     must_work = traits.for_model or (check.stage in ENGINE_STAGES and check.affects is None)
     excused = _NOT_THE_BOARDS_FAULT + (() if target.evidence == "measured" else _NOT_A_VIRTUAL_BOARDS_FAULT)
     if finding.code in excused:
@@ -83,6 +101,11 @@ def _finding(check: Check, execution: Execution, text: str, facts: Facts) -> Fin
     status = execution.exit_status
     code = "hang" if status is None else "fatal-signal" if status < 0 and status != -signal.SIGKILL else "process-exit"
     return diagnosis.finding(code, facts, [check.reason])
+
+
+def _min_cuda(ptx: dict[str, Version]) -> dict[str, str]:
+    newest_last = sorted(ptx.items(), key=lambda item: item[1])
+    return {kernel.rpartition(" in ")[2]: version_text(oldest_cuda(isa)) for kernel, isa in newest_last}
 
 
 def _death(status: int) -> str:

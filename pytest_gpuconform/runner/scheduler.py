@@ -10,11 +10,12 @@ from pytest_gpuconform import diagnosis
 from pytest_gpuconform.device import FEATURES
 from pytest_gpuconform.diagnosis import Facts
 from pytest_gpuconform.marks import FIRST_LAUNCH, Traits
+from pytest_gpuconform.results.queries import code_of
 from pytest_gpuconform.results.record import ENGINE_STAGES, NO_FAULT, Attempt, Check, Parameter
 from pytest_gpuconform.runner.child_handle import Execution
 from pytest_gpuconform.runner.deadlines import deadline_for
 from pytest_gpuconform.runner.executor import Executor
-from pytest_gpuconform.runner.outcomes import conclude
+from pytest_gpuconform.runner.outcomes import conclude, was_killed
 from pytest_gpuconform.targets.placement import Obstacle, Placement
 
 _DEATHS_PER_KERNEL, _DEATHS_PER_STAGE = 3, 8
@@ -32,6 +33,7 @@ class Scheduler:
         self._last_death: dict[Hashable, str] = {}
         self._repeated: set[Hashable] = set()  # Failures that a new process has already shown again.
         self._second_tries = 0
+        self._busy: Check | None = None  # The check that found the GPU held by another program.
 
     def run_check(self, check_id: str, traits: Traits, params: dict[str, Parameter]) -> Check:
         self.properties = []
@@ -39,6 +41,10 @@ class Scheduler:
         check = self._without_running(blank, traits) or self._run(blank, traits)
         check.explained_by = self._explanation(check)
         self.checks[check_id] = check
+        if code_of(check) == "gpu-busy" and not any(
+            each.stage != "environment" and each.outcome in NO_FAULT for each in self.checks.values()
+        ):
+            check.reason, self._busy = "the GPU is busy: another process holds it", check
         return check
 
     def blank(self, check_id: str, traits: Traits, params: dict[str, Parameter]) -> Check:
@@ -68,6 +74,9 @@ class Scheduler:
     def _without_running(self, check: Check, traits: Traits) -> Check | None:
         if obstacle := self._placement.obstacle:
             return self._obstructed(check, obstacle)
+        if self._busy:
+            check.outcome, check.reason, check.finding = "unavailable", self._busy.reason, self._busy.finding
+            return check
         for prerequisite in (FIRST_LAUNCH, traits.after):
             # A flaky prerequisite did work once, so what follows can still tell something.
             if (earlier := self.checks.get(prerequisite or "")) and earlier.failed and earlier.outcome != "flaky":
@@ -106,6 +115,10 @@ class Scheduler:
         self._second_tries += 1
         self._executor.stop()
         second, _ = self._try(blank, traits)
+        if was_killed(first) and not was_killed(second):
+            second.attempts = [Attempt(outcome=first.outcome, reason=first.reason, log=first.log)]
+            second.warnings.append(diagnosis.finding("killed-from-outside", self.facts(second), [first.reason]))
+            return second
         if second.outcome not in NO_FAULT:
             self._repeated.add(_symptom(first))
             first.attempts = [Attempt(outcome=second.outcome, reason=second.reason)]
@@ -121,7 +134,9 @@ class Scheduler:
 
     def _try(self, blank: Check, traits: Traits) -> tuple[Check, Execution]:
         check = msgspec.structs.replace(blank)
-        execution = self._executor.run(check.id, traits, deadline_for(traits, self._fixed_seconds))
+        execution = self._executor.run(
+            check.id, traits, deadline_for(traits, self._fixed_seconds, emulated=self.target.stack.emulated)
+        )
         self.target.selected |= execution.seen.selected
         if reply := execution.reply:
             self.properties = reply.properties
@@ -134,7 +149,11 @@ class Scheduler:
         return check, execution
 
     def _deserves_second_try(self, check: Check) -> bool:
-        if not check.failed or _symptom(check) in self._repeated or self._second_tries >= _SECOND_TRIES:
+        if not check.failed or _symptom(check) in self._repeated:
+            return False
+        if was_killed(check):
+            return True
+        if self._second_tries >= _SECOND_TRIES:
             return False
         # A virtual board gives the same answer every time, unless it merely ran out of time.
         repeatable = self.target.evidence != "measured" or self._explanation(check) is not None

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import resource
 import sys
 import threading
 import traceback
@@ -13,13 +14,15 @@ import msgspec
 import pytest
 
 from pytest_gpuconform.device import Device
-from pytest_gpuconform.errors import Fault, Unavailable, Unsupported
+from pytest_gpuconform.errors import Fault, InputError, Unavailable, Unsupported
 from pytest_gpuconform.marks import Traits, traits_of
 from pytest_gpuconform.models import MODEL_VARIABLE
 from pytest_gpuconform.runner.protocol import DUMP_STACK_AND_EXIT, Finished, Progress, Request, Setup, Started
 from pytest_gpuconform.session.collection import DEVICE, ISOLATING_ARGUMENTS, SuiteCollection, file_of, parameters
+from pytest_gpuconform.simulator import is_posing
 from pytest_gpuconform.stack import environment
 from pytest_gpuconform.targets.driver import Driver, bare_uuid
+from pytest_gpuconform.util.secrets import redact
 from pytest_gpuconform.util.text import clipped, one_line, printable
 
 _TRACEBACK_CHARACTERS = 20_000
@@ -51,6 +54,8 @@ class _CheckServer:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         device, traits = item.stash[DEVICE], traits_of(item)
         yield
+        if device.target.kind == "sim" and not is_posing():
+            raise Unavailable("the virtual board's library did not load into this process")
         device.require(*traits.needs_with(parameters(item)))
         if traits.stage != "environment" and not traits.own_process:
             environment.import_stack(with_vllm="vllm" in traits.needs)
@@ -92,7 +97,7 @@ class _CheckServer:
         if result.status != "completed":
             _drain(device, traits_of(item), result)
         result.seen = device.seen
-        result.properties = [(str(name), printable(str(value))) for name, value in item.user_properties]
+        result.properties = [(str(name), printable(redact(str(value)))) for name, value in item.user_properties]
         if not self._stack_reported and environment.torch_is_loaded():
             result.torch_archs, result.versions = environment.torch_archs(), environment.loaded_versions()
             self._stack_reported = True
@@ -116,9 +121,9 @@ def _describe(error: BaseException | None) -> Finished:
         return Finished("completed")
     if isinstance(error, Unsupported):
         return Finished("unsupported", one_line(str(error)), error.code)
-    if isinstance(error, Unavailable | pytest.skip.Exception):
+    if isinstance(error, Unavailable | InputError | pytest.skip.Exception):
         return Finished("unavailable", one_line(str(error)))
-    first_line = one_line(str(error).strip().partition("\n")[0], 500)
+    first_line = one_line(redact(str(error).strip().partition("\n")[0]), 500)
     if isinstance(error, Fault):
         return Finished("error", first_line, error.code, _traceback(error), error.fallback)
     return Finished("error", f"{type(error).__name__}: {first_line}", traceback=_traceback(error))
@@ -129,7 +134,7 @@ def _traceback(error: BaseException) -> str:
     described.stack[:] = [
         frame for frame in described.stack if not any(part in frame.filename for part in _RUNNER_FRAMES)
     ]
-    return printable(clipped("".join(described.format()), _TRACEBACK_CHARACTERS))
+    return printable(clipped(redact("".join(described.format())), _TRACEBACK_CHARACTERS))
 
 
 def _drain(device: Device, traits: Traits, result: Finished) -> None:
@@ -149,8 +154,9 @@ def _drain(device: Device, traits: Traits, result: Finished) -> None:
     result.poisoned = True
 
 
-def _serve(request_fd: int, reply_fd: int) -> None:
+def _serve(request_fd: int, reply_fd: int, scratch: str) -> None:
     faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash must not leave gigabytes in the user's folder.
     faulthandler.register(DUMP_STACK_AND_EXIT, chain=True)
     threading.Thread(target=threading.Event().wait, daemon=True).start()  # Takes the signal if C code blocks it.
     for descriptor in (request_fd, reply_fd):
@@ -161,10 +167,10 @@ def _serve(request_fd: int, reply_fd: int) -> None:
     unused = ("terminal", "cacheprovider", "faulthandler", "logging", "warnings", "unraisableexception")
     loaded = [f"-p{name}" for name in (*(f"no:{name}" for name in unused), *setup.plugins)]
     # Capture would lose the last C output of a crash: descriptors 1 and 2 are the parent's file.
-    arguments = [*ISOLATING_ARGUMENTS, "--capture=no", "--assert=plain", "--basetemp=tmp", *loaded]
+    arguments = [*ISOLATING_ARGUMENTS, "--capture=no", "--assert=plain", f"--basetemp={scratch}/tmp", *loaded]
     server = _CheckServer(setup, requests, replies)
     pytest.main(arguments, plugins=[server.suites, server])
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]), int(sys.argv[2]))
+    _serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

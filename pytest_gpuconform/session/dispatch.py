@@ -10,6 +10,7 @@ import pytest
 
 from pytest_gpuconform.marks import Traits
 from pytest_gpuconform.results.record import Check
+from pytest_gpuconform.results.redaction import redact_target
 from pytest_gpuconform.runner.executor import Executor
 from pytest_gpuconform.runner.scheduler import Scheduler
 from pytest_gpuconform.runner.trials import try_workarounds
@@ -66,6 +67,7 @@ class Dispatch:
                 executor.stop()
 
     def _changed_target(self, scheduler: Scheduler) -> dict[str, Any]:
+        redact_target(scheduler.target)
         encoded = msgspec.json.encode(scheduler.target)
         changed, self._sent_target = encoded != self._sent_target, encoded
         return {TARGET_ATTRIBUTE: encoded.decode()} if changed else {}

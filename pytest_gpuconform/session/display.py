@@ -82,15 +82,16 @@ class Display:
         """After pytest's own count of passes, so that the verdict has the last word."""
         if self._recorder.final is None or self._terminal is None:
             return
-        if self._recorder.write_error:
-            print(f"gpuconform: {one_line(self._recorder.write_error)}", file=sys.stderr)
-        else:
+        if not self._recorder.write_error:
             self._terminal.write_line(
                 one_line(f"Reports: {self._recorder.folder}/matrix.html, matrix.md, results.json")
             )
         width = shutil.get_terminal_size((100, 24)).columns
         matrix = terminal.render(*self._recorder.final, width=width, colour=self._terminal.hasmarkup)
         self._terminal.write_line("\n" + matrix.rstrip("\n"))
+        if self._recorder.write_error:
+            self._terminal.flush()
+            print(f"gpuconform: {one_line(self._recorder.write_error, 1000)}", file=sys.stderr)
 
 
 def _introduction(target: Target) -> str:

@@ -70,6 +70,8 @@ class Planning:
         return named and self._in_level(traits)
 
     def _in_level(self, traits: Traits) -> bool:
+        if traits.for_model and traits.stage not in ENGINE_STAGES:
+            return True  # Whoever names a model wants its kernels checked, at any level.
         return LEVELS.index(traits.level) <= LEVELS.index(self._options.level)
 
     def _is_node_id(self, typed: str) -> bool:

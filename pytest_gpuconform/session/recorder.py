@@ -1,5 +1,6 @@
 """Builds the record from reports alone, so that it is the same with and without xdist, and writes it out."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,11 +14,13 @@ from pytest_gpuconform import __version__, reports
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.results import result_file
 from pytest_gpuconform.results.record import Check, Results, Scope, Target
+from pytest_gpuconform.results.redaction import redact_target
 from pytest_gpuconform.session.dispatch import CHECK_ATTRIBUTE, TARGET_ATTRIBUTE
 from pytest_gpuconform.verdict.rules import Verdict, decide
 from pytest_gpuconform.verdict.waivers import load_waivers
 
 _CHECKPOINT_SECONDS = 10
+_EARLIER_RUN = "results-of-an-earlier-run.json"
 _KEPT_STATUSES = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 
 
@@ -43,14 +46,18 @@ class Recorder:
         self._lost: dict[str, str] = {}
         self._started, self._began = datetime.now(timezone.utc), time.monotonic()
         self._checkpointed = self._began - _CHECKPOINT_SECONDS
-        reports.require_writable(self.folder)
+        self._held = contextlib.ExitStack()
+        self._held.enter_context(reports.claim(self.folder))
+        config.add_cleanup(self._held.close)
 
     @property
     def targets(self) -> list[Target]:
         return list(self._targets.values())
 
     def expect(self, targets: Iterable[Target]) -> None:
-        self._targets |= {target.id: target for target in targets}
+        for target in targets:
+            redact_target(target)
+            self._targets[target.id] = target
 
     def lose(self, target_ids: Iterable[str], why: str) -> None:
         self._lost |= dict.fromkeys(target_ids, why)
@@ -117,8 +124,20 @@ class Recorder:
             reports.write_reports(results, verdict, self.folder)
             self.write_error = ""
         except InputError as error:  # The terminal still gets the matrix.
-            self.write_error = str(error)
+            self.write_error = f"{error}; {self._what_survives(results)}"
         return results, verdict
+
+    def _what_survives(self, results: Results) -> str:
+        """A record that another run left is moved aside, so that nobody takes it for this one's."""
+        file = self.folder / result_file.NAME
+        with contextlib.suppress(InputError, OSError):
+            stored = result_file.load(file)
+            if stored.started == results.started:
+                whole = (len(stored.checks), stored.complete) == (len(results.checks), results.complete)
+                return f"{file.name} holds {'the whole run' if whole else 'an earlier, incomplete part of the run'}"
+            file.replace(file.with_name(_EARLIER_RUN))
+            return f"nothing of this run was stored, and the record of an earlier one is now {_EARLIER_RUN}"
+        return "nothing of this run was stored"
 
     def _keep_baseline(self) -> None:
         """A baseline that is this folder's own results.json is about to be overwritten."""

@@ -4,6 +4,7 @@ import hashlib
 import platform
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -11,7 +12,7 @@ from filelock import FileLock
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.simulator import stubs
 from pytest_gpuconform.simulator.toolkit import Toolkit, find_compiler
-from pytest_gpuconform.util.files import cache_dir
+from pytest_gpuconform.util.files import code_cache_dir
 from pytest_gpuconform.util.packages import module_file
 from pytest_gpuconform.util.text import one_line
 
@@ -25,20 +26,22 @@ _FLAGS = (
 )
 
 
-def build_library(toolkit: Toolkit, *, strict: bool = False) -> Path:
+def build_library(toolkit: Toolkit, *, strict: bool = False, compiler: Sequence[str] = ()) -> Path:
     """The path of the library. Warnings are errors only if `strict`: a user's newer compiler may know new ones."""
-    compiler = find_compiler()
+    command = list(compiler) or [find_compiler()]
     nvml_bindings = module_file("pynvml")
     flags = [*_FLAGS, *(["-Werror"] if strict else [])]
     inputs = [*sorted(_NATIVE.rglob("*.[ch]")), Path(__file__), Path(stubs.__file__), *toolkit.headers]
-    key = _digest([*flags, platform.machine(), *platform.libc_ver()], [*inputs, *filter(None, [nvml_bindings])])
-    folder = cache_dir("simulator") / f"cuda{toolkit.major}-{key}"
+    key = _digest(
+        [*compiler, *flags, platform.machine(), *platform.libc_ver()], [*inputs, *filter(None, [nvml_bindings])]
+    )
+    folder = code_cache_dir("simulator") / f"cuda{toolkit.major}-{key}"
     if folder.is_dir():
         return folder / LIBRARY
     try:
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
-                _build_into(folder, [compiler, *flags], toolkit, stubs.generate(toolkit, nvml_bindings))
+                _build_into(folder, [*command, *flags], toolkit, stubs.generate(toolkit, nvml_bindings))
     except OSError as error:
         raise InputError(f"cannot build the virtual board in {folder.parent}: {error.strerror}") from error
     return folder / LIBRARY

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,7 +14,7 @@ from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.simulator.build import LIBRARY, build_library
 from pytest_gpuconform.simulator.toolkit import find_toolkit, torch_cuda_major
 from pytest_gpuconform.util import compile_caches
-from pytest_gpuconform.util.files import cache_dir
+from pytest_gpuconform.util.files import code_cache_dir
 from pytest_gpuconform.util.packages import module_file
 
 OFFLINE_ENVIRONMENT = {
@@ -48,6 +49,7 @@ def board_environment(
     reversed_order: bool = False,
     nvml: Literal["full", "no-memory", "absent"] = "full",
     busy_mib: int = 0,
+    taken: bool = False,
     ecc_errors: int = 0,
     throttle_reasons: int = 0,
     fault: InjectedFault | None = None,
@@ -55,11 +57,12 @@ def board_environment(
 ) -> dict[str, str]:
     """The variables to add to a process of this interpreter. Without `driver_cuda` the driver knows everything.
 
-    The keywords let tests pose a whole machine; docs/virtual-boards.md lists them.
+    The keywords let tests pose a whole machine; docs/internals/virtual-boards.md lists them.
     """
     if not (0 <= count <= _MAX_GPUS and 0 <= mig_instances <= _MAX_MIG_INSTANCES):
         raise InputError(f"a virtual machine has at most {_MAX_GPUS} GPUs of at most {_MAX_MIG_INSTANCES} instances")
-    library = library or build_library(find_toolkit(torch_cuda_major()))
+    # One that was built elsewhere serves an image that has no compiler.
+    library = library or Path(os.environ.get("GPUCONFORM_SIMULATOR") or build_library(find_toolkit(torch_cuda_major())))
     fault = fault or InjectedFault("", 0)
     machine = {
         "COUNT": count,
@@ -68,6 +71,7 @@ def board_environment(
         "NVML_ABSENT": int(nvml == "absent"),
         "NVML_LACKS_MEMORY": int(nvml == "no-memory"),
         "BUSY_MEMORY": busy_mib << 20,
+        "TAKEN": int(taken),
         "ECC_ERRORS": ecc_errors,
         "THROTTLE_REASONS": throttle_reasons,
         "FAULT_NAME": fault.name,
@@ -81,6 +85,7 @@ def board_environment(
     # FlashInfer's sampler takes minutes to compile, and its tokens would be garbage here.
     variables["VLLM_USE_FLASHINFER_SAMPLER"] = os.environ.get("VLLM_USE_FLASHINFER_SAMPLER", "0")
     variables |= _loader_variables(library) | _cute_dsl_variables(library, driver_cuda or NEWEST_CUDA)
+    _require_loading(library)
     return variables | _cache_variables(board, driver_cuda) | OFFLINE_ENVIRONMENT
 
 
@@ -90,6 +95,16 @@ def is_posing() -> bool:
         return hasattr(ctypes.CDLL(LIBRARY, mode=os.RTLD_NOLOAD), "gpuconform_virtual_board")
     except OSError:
         return False
+
+
+@functools.cache
+def _require_loading(library: Path) -> None:
+    """The loader only warns of a library that it cannot preload, and the process would go on with no driver."""
+    probe = [sys.executable, "-I", "-S", "-c", "import ctypes; ctypes.CDLL(None).gpuconform_virtual_board"]
+    done = subprocess.run(probe, env=os.environ | _loader_variables(library), capture_output=True, errors="replace")
+    if done.returncode:
+        complaint = done.stderr.partition("\n")[0] or f"exit status {done.returncode}"
+        raise InputError(f"the virtual board in {library.parent} does not load: {complaint}")
 
 
 def _board_settings(board: Board) -> dict[str, object]:
@@ -169,5 +184,5 @@ def _cache_variables(board: Board, driver_cuda: Version | None) -> dict[str, str
     stack = hashlib.sha256(identity.encode()).hexdigest()[:12]
     own = f"sm_{board.sm}-{board.multiprocessors}" + ("-cuda{}.{}".format(*driver_cuda) if driver_cuda else "")
     # Triton keys kernels by target, and its C helpers, which are slow to build, suit every board.
-    shared = {compile_caches.TRITON: cache_dir("boards", stack, "triton")}
-    return compile_caches.variables(cache_dir("boards", stack, own), elsewhere=shared)
+    shared = {compile_caches.TRITON: code_cache_dir("boards", stack, "triton")}
+    return compile_caches.variables(code_cache_dir("boards", stack, own), elsewhere=shared)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from pytest_gpuconform.boards import Version
 from pytest_gpuconform.simulator.kernel_names import readable_name
 from pytest_gpuconform.util.text import one_line
 
@@ -32,6 +33,8 @@ class Ledger(msgspec.Struct):
     uncertain: list[str] = []
     unjudged: list[str] = []
     gaps: list[str] = []
+    ptx: dict[str, Version] = {}  # The PTX ISA of each kernel that the driver would have had to compile.
+    ends_in_readback: bool = False  # The host last read device memory after a launch, which computed nothing.
 
 
 def read_ledger(path: Path | str, offset: int = 0) -> Ledger:
@@ -45,6 +48,8 @@ def read_ledger(path: Path | str, offset: int = 0) -> Ledger:
     whole = data[: data.rfind(b"\n") + 1]
     lines = whole.decode(errors="replace").split("\n")
     ledger = Ledger(end=offset + len(whole), launches=lines.count("launch"))
+    events = [line for line in lines if line in ("launch", "readback")]
+    ledger.ends_in_readback = bool(ledger.launches) and events[-1] == "readback"
     for line in dict.fromkeys(lines):
         _add(ledger, line.split("\t"))
     return ledger
@@ -59,6 +64,9 @@ def _add(ledger: Ledger, fields: list[str]) -> None:
             entries, text = ledger.uncertain, f"{_kernel(kernel, library, images)}: its {picked} code may not load"
         case ["unjudged", call]:
             entries, text = ledger.unjudged, call
+        case ["ptx", kernel, library, isa]:
+            ledger.ptx[one_line(_kernel_in(kernel, library), _LINE_LIMIT)] = divmod(int(isa), 100)
+            return
         case ["gap", what]:
             entries, text = ledger.gaps, what
         case _:
@@ -68,6 +76,9 @@ def _add(ledger: Ledger, fields: list[str]) -> None:
 
 
 def _kernel(symbol: str, library: str, images: str) -> str:
+    return f"{_kernel_in(symbol, library)} has {', '.join(dict.fromkeys(images.split()))}"
+
+
+def _kernel_in(symbol: str, library: str) -> str:
     _, installed, inside = os.path.normpath(library).rpartition("-packages/")
-    place = inside if installed else os.path.basename(library)
-    return f"{readable_name(symbol)} in {place} has {', '.join(dict.fromkeys(images.split()))}"
+    return f"{readable_name(symbol)} in {inside if installed else os.path.basename(library)}"

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from msgspec import Struct
 
 from pytest_gpuconform import simulator
 from pytest_gpuconform.targets.driver import CudaGpu, Driver, DriverError
+from pytest_gpuconform.util.packages import python_command
 
 _SECONDS = 120  # Without persistence mode, a driver needs seconds for each GPU.
 
@@ -37,12 +37,10 @@ class Survey(Struct):
 
 
 def survey_host() -> Survey:
-    with tempfile.TemporaryDirectory() as empty:
-        try:
-            command = [sys.executable, "-m", __name__]
-            done = subprocess.run(command, cwd=empty, capture_output=True, timeout=_SECONDS, check=False)
-        except subprocess.TimeoutExpired:
-            return Survey(cuda_error=f"the NVIDIA driver gave no answer in {_SECONDS} s")
+    try:
+        done = subprocess.run(python_command(__name__), capture_output=True, timeout=_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        return Survey(cuda_error=f"the NVIDIA driver gave no answer in {_SECONDS} s")
     try:
         return msgspec.json.decode(done.stdout.rpartition(b"\n")[2], type=Survey)
     except msgspec.DecodeError:

@@ -31,6 +31,16 @@ def cache_dir(*parts: str) -> Path:
     return folder
 
 
+def code_cache_dir(*parts: str) -> Path:
+    """A folder of the cache for libraries and programs that will be loaded from it."""
+    folder = cache_dir(*parts)
+    if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        real = folder.resolve()
+        mount = next(place for place in (real, *real.parents) if place.is_mount())
+        raise InputError(f"the cache {folder} is on {mount}, which is mounted noexec; set GPUCONFORM_CACHE elsewhere")
+    return folder
+
+
 def _default_cache() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gpuconform")
     with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """Where installed packages lie, and what torch says of its build. Nothing is imported."""
 
 import re
+import sys
 from importlib import machinery, util
 from pathlib import Path
 
@@ -27,3 +28,10 @@ def torch_build(folder: Path) -> dict[str, str]:
     except OSError:
         return {}
     return dict(re.findall(r"^(\w+)[^=\n]*= *['\"]([^'\"\n]*)['\"]", source, re.MULTILINE))
+
+
+def python_command(module: str, *arguments: object) -> list[str]:
+    """As `python -m`, but without the working folder on sys.path, where a user's vllm/ would shadow the real one."""
+    run = f"runpy.run_module({module!r}, run_name='__main__', alter_sys=True)"
+    code = f"import sys; sys.path[:] = filter(None, sys.path); import runpy; {run}"
+    return [sys.executable, "-c", code, *map(str, arguments)]

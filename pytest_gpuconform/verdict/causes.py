@@ -11,6 +11,7 @@ from pytest_gpuconform.results.queries import code_of, evidence_of, function_of,
 from pytest_gpuconform.results.record import STAGES, Check, Finding, Target, Trial
 
 _NUMBERS = re.compile(r"0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+_OF_THE_HOST = ("flashinfer-download", "flashinfer-jit-toolchain")  # One cause, in whichever kernels it shows.
 
 
 class Sweep(NamedTuple):
@@ -108,6 +109,8 @@ def _stage_number(check: Check) -> int:
 def _signature(check: Check) -> tuple[str, ...]:
     """Equal for the cases of a sweep, whose messages differ in their numbers only."""
     code = code_of(check)
+    if code in _OF_THE_HOST:
+        return (code,)
     return code, without_numbers(check.finding.fix if check.finding and code != "unrecognised" else check.reason)
 
 

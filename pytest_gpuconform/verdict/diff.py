@@ -128,7 +128,17 @@ def stack_changes(old: Target, new: Target) -> dict[str, tuple[str | None, str |
 
 def _most_similar(target: Target, candidates: Sequence[Target]) -> Target:
     def traits(of: Target) -> tuple[object, ...]:
-        return of.evidence, of.scope.model, of.uuid, of.id, of.name, of.spec, of.host, of.stack.versions.get("vllm")
+        return (
+            of.evidence,
+            of.stack.host_arch,
+            of.scope.model,
+            of.uuid,
+            of.id,
+            of.name,
+            of.spec,
+            of.host,
+            of.stack.versions.get("vllm"),
+        )
 
     wanted = traits(target)
     return max(candidates, key=lambda other: [a == b for a, b in zip(wanted, traits(other), strict=True)])

@@ -137,12 +137,14 @@ def _gaps(verdict: Verdict, results: Results, targets: dict[str, Target]) -> dic
 
 
 def _warnings(results: Results) -> list[tuple[Finding, list[Check]]]:
-    """What did not fail a check, and refusals that the catalogue explains, once for each code."""
+    """What did not fail a check, and skips that the catalogue explains, once for each code."""
     seen = [(finding, check) for check in results.checks for finding in check.warnings]
     seen += [
         (check.finding, check)
         for check in results.checks
-        if check.outcome == "unsupported" and check.finding and check.finding.code not in _ROUTINE_REFUSALS
+        if check.outcome in ("unsupported", "unavailable")
+        and check.finding
+        and check.finding.code not in _ROUTINE_REFUSALS
     ]
     by_code = grouped(seen, lambda pair: pair[0].code).values()
     return [(pairs[0][0], [check for _, check in pairs]) for pairs in by_code]

@@ -206,3 +206,22 @@ def test_qualify_without_a_visible_gpu_writes_a_bundle_that_verify_rejects(tmp_p
     with zipfile.ZipFile(written) as archive:
         assert b"test session starts" in archive.read("run.log")
         assert {check["id"] for check in json.loads(archive.read("results.json"))["checks"]} == set(DEMANDS)
+
+
+def with_key(name, value):
+    return lambda data: json.dumps(json.loads(data) | {name: value}).encode()
+
+
+def test_what_contradicts_the_record_is_noticed_though_the_digests_fit(packed):
+    repacked(packed, {"fingerprint.json": with_key("cuda:0", {"board": "another"})}, digests=True)
+    assert bundle.verify_bundle(packed).reasons == ["its fingerprint.json does not follow from results.json"]
+
+
+def test_reasons_that_the_record_does_not_give_are_noticed(packed):
+    repacked(packed, {"manifest.json": with_key("reasons", ["made up"])})
+    assert bundle.verify_bundle(packed).reasons == ["the reasons in its manifest.json do not follow from results.json"]
+
+
+def test_there_is_no_bundle_format_0(packed):
+    with pytest.raises(InputError, match="there is no bundle format 0"):
+        bundle.verify_bundle(repacked(packed, {"manifest.json": with_key("bundle", 0)}))

@@ -27,7 +27,7 @@ MINIMAL = {
 
 
 def test_the_published_schema_is_current():
-    regenerate = "python -m pytest_gpuconform.results.result_file > docs/reference/results.schema.json"
+    regenerate = "python -m pytest_gpuconform.result_file > docs/reference/results.schema.json"
     assert PUBLISHED.read_text() == result_file.json_schema(), regenerate
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.runner.vendor import by_name, install, run_suite
-from tests.stacks import conform, user_environment
+from tests.stacks import ROOT, conform, user_environment
 
 SUITE = """
     @sweep([case("quick", m=1), case(m=2), case("full", m=3)])
@@ -140,3 +140,10 @@ def test_without_the_option_the_plugin_imports_nothing(tmp_path):
     done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, env=user_environment(), capture_output=True)
     assert done.returncode == 0, done.stdout
     assert not (tmp_path / "gpuconform-report").exists()
+
+
+@pytest.mark.wheels
+def test_the_quick_level_runs_the_kernel_checks_of_a_model(tmp_path):
+    model = f"--gpuconform-model={ROOT / 'tests/samples/v1/moe-model.json'}"
+    run = conform(sys.executable, tmp_path, "--co", "-q", "--gpuconform-level=quick", "--gpuconform-target=cpu", model)
+    assert ("test_model_linear" in run.output, "test_model_starts" in run.output) == (True, False)

@@ -145,9 +145,12 @@ def test_a_narrow_run_says_what_it_left_out(scope, words):
     assert words in headline(decide(run([scoped(gpu(), **scope)], healthy(gpu()))))
 
 
+ENGINE_OF_MODEL = "suites/test_08_eager_model.py::test_model_starts"
+
+
 def test_a_model_run_says_what_a_pass_covers():
-    (limit,) = limits(decide(run([scoped(gpu(), model="org/m")], healthy(gpu()))))
-    assert "covers start-up and kernels, not the model's quality or whether it fits" in limit
+    (limit,) = limits(decide(run([scoped(gpu(), model="org/m")], [check(gpu(), ENGINE_OF_MODEL, stage="eager")])))
+    assert "covers start-up, not the model's quality or whether it fits" in limit
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@
 
 #include "devices.h"
 #include "ledger.h"
+#include "settings.h"
 #include "streams.h"
 
 enum { CHUNK = 4096 };
@@ -37,6 +38,7 @@ int add_region(Region added) {
 int charge(int ordinal, size_t size) {
     Device *device = visible_device(ordinal);
     if (!device) return cudaErrorInvalidDevice;
+    if (settings()->taken) return cudaErrorDevicesUnavailable;
     if (size > free_memory(device)) return cudaErrorMemoryAllocation;
     device->allocated += size;
     return 0;
@@ -45,6 +47,7 @@ int charge(int ordinal, size_t size) {
 void refund(int ordinal, size_t size) { visible_device(ordinal)->allocated -= size; }
 
 int memory_info(size_t *available, size_t *total) {
+    if (settings()->taken) return cudaErrorDevicesUnavailable;
     PUT_IF_WANTED(available, free_memory(current_device()));
     PUT_IF_WANTED(total, total_memory(current_device()));
     return 0;
@@ -88,6 +91,11 @@ static void write_changes(char *to, const char *from, size_t size, bool repeat_c
     }
 }
 
+static bool is_on_device(const void *address) {
+    const Region *region = region_at(address);
+    return region && !is_on_host(region);
+}
+
 static bool overruns(const void *start, size_t size) {
     const Region *region = region_at(start);
     if (!start) return true;
@@ -102,6 +110,7 @@ int copy_rows(void *to, size_t to_pitch, const void *from, size_t from_pitch, si
         return cudaErrorInvalidValue;
     }
     if (is_capturing(stream)) return enqueue(stream);
+    if (is_on_device(from) && !is_on_device(to)) record("readback");
     for (size_t row = 0; row < rows; row++) {
         write_changes((char *)to + row * to_pitch, (const char *)from + row * from_pitch, width, false);
     }

@@ -31,6 +31,7 @@ static void load(void) {
         .nvml_absent = NUMBER("NVML_ABSENT"),
         .nvml_lacks_memory = NUMBER("NVML_LACKS_MEMORY"),
         .busy_memory = NUMBER("BUSY_MEMORY"),
+        .taken = NUMBER("TAKEN"),
         .ecc_errors = NUMBER("ECC_ERRORS"),
         .throttle_reasons = NUMBER("THROTTLE_REASONS"),
         .fault_name = TEXT("FAULT_NAME"),

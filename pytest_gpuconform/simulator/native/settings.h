@@ -21,6 +21,7 @@ typedef struct {
     int count, mig_instances;
     bool reversed_order, nvml_absent, nvml_lacks_memory;
     size_t busy_memory;
+    bool taken; /* In exclusive-process mode, and another process holds the context. */
     unsigned long long ecc_errors, throttle_reasons;
 
     const char *fault_name;

@@ -135,6 +135,8 @@ int validate_launch(const void *handle, const Launch *launch) {
     if (error) return error;
     record("launch");
     if (kernel->module->fit == FIT_UNCERTAIN) record_kernel("uncertain", kernel, 0, kernel->module->picked.name);
+    const Image *picked = &kernel->module->picked;
+    if (picked->is_ptx) record("ptx\t%s\t%s\t%d", kernel->name, module_origin(kernel->module), picked->ptx_isa);
     validate_body(kernel, launch);
     return 0;
 }

@@ -13,7 +13,7 @@ from pytest_gpuconform.device import Device
 from pytest_gpuconform.errors import Unavailable, Unsupported
 from pytest_gpuconform.models import shrink, tiny
 from pytest_gpuconform.oracles.engine import compare_top_p, reference
-from pytest_gpuconform.stack import probing
+from pytest_gpuconform.stack import probing, tuning
 from pytest_gpuconform.stack.engine import arguments, logprobs, memory, virtual, worker
 from pytest_gpuconform.stack.engine.arguments import Mode
 
@@ -37,6 +37,7 @@ def run_tiny(device: Device, variant: str, mode: Mode, *, gpus: int = 1) -> Run:
     """The engine has exited when this returns. In a mode with graphs, it has confirmed that they ran."""
     arguments.prepare_environment(device)
     settings = TINY_LIMITS | memory.budget(device, cache_bytes=TINY_CACHE_BYTES, gpus=gpus)
+    settings |= tiny.engine_settings(variant)
     with _started(device, tiny.write(variant), mode, tensor_parallel_size=gpus, **settings) as llm:
         if device.computes:
             scores = logprobs.ask(llm, reference(variant).sequences)
@@ -102,13 +103,14 @@ def _started(device: Device, folder: Path, mode: Mode, **settings: Any) -> Itera
     settings |= arguments.for_mode(device, mode) | {"skip_tokenizer_init": True}
     settings["worker_extension_cls"] = f"{worker.__name__}.{worker.Inspector.__name__}"
     settings = arguments.with_workaround(device, settings)
-    with virtual.sizes_from_the_host(device):
-        llm = probing.find("vllm:LLM")(model=str(folder), **settings)
-    try:
-        llm.collective_rpc("gpuconform_count_replays")
-        yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
+    with tuning.first_that_fits(device):
+        with virtual.sizes_from_the_host(device):
+            llm = probing.find("vllm:LLM")(model=str(folder), **settings)
+        try:
+            llm.collective_rpc("gpuconform_count_replays")
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
 
 
 def _language_only() -> dict[str, Any]:

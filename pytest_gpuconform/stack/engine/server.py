@@ -9,7 +9,6 @@ import os
 import secrets
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from pytest_gpuconform.oracles.engine import TOP_P, Sequence
 from pytest_gpuconform.stack.engine import arguments, llm, logprobs, memory
 from pytest_gpuconform.stack.engine.arguments import Mode
 from pytest_gpuconform.stack.probing import find
+from pytest_gpuconform.util.packages import python_command
 
 _HOST = "127.0.0.1"
 _MODEL = "tiny"
@@ -96,9 +96,8 @@ def _serving(device: Device, mode: Mode, cache_bytes: int) -> Iterator[Server]:
     settings = arguments.with_workaround(device, settings)
     settings |= {"host": _HOST, "port": server.port, "served_model_name": _MODEL}
     folder = tiny.write("dense")
-    command = [sys.executable, "-m", _COMMAND, "serve", str(folder), *as_flags(settings)]
-    # `-m` puts the working folder on sys.path, where a user's files could shadow packages.
-    with subprocess.Popen(command, cwd=folder, env=os.environ | {"VLLM_API_KEY": server.key}) as process:
+    command = python_command(_COMMAND, "serve", folder, *as_flags(settings))
+    with subprocess.Popen(command, env=os.environ | {"VLLM_API_KEY": server.key}) as process:
         try:
             _await_model(server, process)
             yield server
