@@ -7,7 +7,7 @@ from pytest_gpuconform.errors import Unsupported
 from pytest_gpuconform.marks import check
 from pytest_gpuconform.stack import environment
 
-pytestmark = check(stage="environment", level="quick")
+pytestmark = check(stage="environment", level="quick", features=("bf16",))
 
 ENGINE_BYTES = 1 << 30
 
@@ -51,7 +51,12 @@ def test_vllm_extensions_import(device: Device) -> None:
         device.confirm_no_error(environment.import_error(module), "extension-import-failed")
 
 
-@check(needs=("vllm",), level="standard", affects="models that use FlashAttention 3, FlashMLA or other extra kernels")
+@check(
+    needs=("vllm",),
+    level="standard",
+    affects="models that use FlashAttention 3, FlashMLA or other extra kernels",
+    features=(),
+)
 def test_vllm_extra_extensions_import(device: Device) -> None:
     modules = environment.extensions(core=False)
     if not modules:

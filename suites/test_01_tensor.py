@@ -6,7 +6,7 @@ from pytest_gpuconform.marks import case, check, sweep
 from pytest_gpuconform.oracles import tensor
 from pytest_gpuconform.oracles.inputs import Seeded, dtype_of
 
-pytestmark = check(stage="tensor", family="torch")
+pytestmark = check(stage="tensor", family="torch", features=("bf16",))
 
 DTYPES = ("fp32", "fp16", "bf16")
 VOCABULARY = 151_936  # Qwen's. Rows this long take other kernels than short ones.

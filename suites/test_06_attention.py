@@ -9,7 +9,7 @@ from pytest_gpuconform.oracles.attention_shapes import Shape
 from pytest_gpuconform.results.record import Level, Parameter
 from pytest_gpuconform.stack import attention, attention_choices
 
-pytestmark = check(stage="attention", needs=("vllm",), engine_path=engine_check())
+pytestmark = check(stage="attention", needs=("vllm",), engine_path=engine_check(), features=("bf16",))
 
 # Versions 2 and 3 ship compiled. Version 4 compiles each variant as it meets it, for seconds, so it gets fewer.
 SHIPPED, ALL = (2, 3), (2, 3, 4)
@@ -35,6 +35,11 @@ def grid(
         for (batch, causal), head, group, dtype in product(masks, heads, groups, dtypes)
         for point in for_versions(versions, level, batch=batch, causal=causal, head=head, group=group, dtype=dtype)
     ]
+
+
+def vision_encoder(versions: tuple[int, ...], level: Level) -> list[Case]:
+    points = grid(versions, level, (("prefill", False),), heads=(80,), groups=(1,))
+    return [point.where(features=("vision",)) for point in points]
 
 
 def expect_attention(device: Device, fa: int, shape: Shape) -> None:
@@ -65,8 +70,8 @@ def test_flash_basic(device: Device, fa: int) -> None:
         *grid(SHIPPED, "standard", MASKS[2:], heads=(64, 96, 256)),
         *grid(SHIPPED, "standard", MASKS[2:], groups=(1, 7)),
         *grid(ALL, "standard", (("chunked", True),)),
-        *grid(SHIPPED, "standard", (("prefill", False),), heads=(80,), groups=(1,)),  # A vision encoder.
-        *grid((4,), "full", (("prefill", False),), heads=(80,), groups=(1,)),
+        *vision_encoder(SHIPPED, "standard"),
+        *vision_encoder((4,), "full"),
         *grid(SHIPPED, "full", heads=(64, 80, 96, 128, 192, 256), dtypes=DTYPES),
         *grid(SHIPPED, "full", MASKS[2:], groups=(2, 16)),
         *grid(SHIPPED, "full", (("chunked", False), ("long", True))),
@@ -80,7 +85,7 @@ def test_flash(device: Device, fa: int, batch: str, causal: bool, head: int, gro
     expect_attention(device, fa, shape)
 
 
-@check(affects="sliding-window models")
+@check(affects="sliding-window models", features=())
 @sweep(
     [
         *for_versions(SHIPPED, "standard", batch="chunked", window=100, dtype="bf16"),
@@ -95,7 +100,7 @@ def test_flash_window(device: Device, fa: int, batch: str, window: int, dtype: s
     expect_attention(device, fa, shape)
 
 
-@check(needs=("vllm", "bf16"), affects="models with attention sinks, such as gpt-oss")
+@check(needs=("vllm", "bf16"), affects="models with attention sinks, such as gpt-oss", features=())
 @sweep(
     [
         *for_versions((3, 4), "full", batch="chunked", window=128),
@@ -108,7 +113,7 @@ def test_flash_sinks(device: Device, fa: int, batch: str, window: int) -> None:
     expect_attention(device, fa, shape)
 
 
-@check(needs=("vllm", "fp8"), affects="runs with an FP8 KV cache")
+@check(needs=("vllm", "fp8"), affects="runs with an FP8 KV cache", features=("fp8-kv",))
 @sweep([*for_versions((3, 4), "full", batch="chunked"), *for_versions((3,), "full", batch="decode")])
 def test_flash_fp8(device: Device, fa: int, batch: str) -> None:
     shape = Shape(batch, 128, "bf16", fp8="qkv")

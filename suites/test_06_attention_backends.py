@@ -6,9 +6,9 @@ from pytest_gpuconform.oracles.attention import problems
 from pytest_gpuconform.oracles.attention_shapes import Shape
 from pytest_gpuconform.stack import attention, attention_choices, flashinfer
 
-pytestmark = check(stage="attention", needs=("vllm", "triton"), engine_path=engine_check())
+pytestmark = check(stage="attention", needs=("vllm", "triton"), engine_path=engine_check(), features=("bf16",))
 
-LARGE_HEADS = "models with heads of 256, such as Gemma"
+LARGE_HEADS = {"affects": "models with heads of 256, such as Gemma", "features": ()}
 
 
 def expect_triton_attention(device: Device, shape: Shape) -> None:
@@ -21,9 +21,11 @@ def expect_triton_attention(device: Device, shape: Shape) -> None:
 @sweep(
     [
         *(case(batch=batch, head=128, group=4, dtype="fp16") for batch in ("chunked", "decode")),
-        case(batch="chunked", head=256, group=2, dtype="fp16").where(affects=LARGE_HEADS),
-        case("full", batch="decode", head=256, group=2, dtype="fp16").where(affects=LARGE_HEADS),
-        case("full", batch="chunked", head=512, group=8, dtype="fp16").where(affects="models with heads of 512"),
+        case(batch="chunked", head=256, group=2, dtype="fp16").where(**LARGE_HEADS),
+        case("full", batch="decode", head=256, group=2, dtype="fp16").where(**LARGE_HEADS),
+        case("full", batch="chunked", head=512, group=8, dtype="fp16").where(
+            affects="models with heads of 512", features=()
+        ),
         case("full", batch="chunked", head=80, group=7, dtype="fp16"),
         *(case("full", batch=batch, head=128, group=4, dtype="bf16") for batch in ("chunked", "decode")),
     ]
@@ -32,19 +34,19 @@ def test_triton(device: Device, batch: str, head: int, group: int, dtype: str) -
     expect_triton_attention(device, Shape(batch, head, dtype, group=group))
 
 
-@check(level="full", affects="sliding-window models")
+@check(level="full", affects="sliding-window models", features=())
 @sweep([case(batch="chunked", window=100), case(batch="decode", window=128)])
 def test_triton_window(device: Device, batch: str, window: int) -> None:
     expect_triton_attention(device, Shape(batch, 64, "fp16", window=window))
 
 
-@check(level="full", affects="models with attention sinks, such as gpt-oss")
+@check(level="full", affects="models with attention sinks, such as gpt-oss", features=())
 @sweep([case(batch="chunked", window=128), case(batch="decode", window=0)])
 def test_triton_sinks(device: Device, batch: str, window: int) -> None:
     expect_triton_attention(device, Shape(batch, 64, "fp16", group=8, window=window, sinks=True))
 
 
-@check(level="full", needs=("vllm", "triton", "fp8"), affects="runs with an FP8 KV cache")
+@check(level="full", needs=("vllm", "triton", "fp8"), affects="runs with an FP8 KV cache", features=("fp8-kv",))
 @sweep(
     [case(batch="chunked", fp8query=False), case(batch="chunked", fp8query=True), case(batch="decode", fp8query=True)]
 )

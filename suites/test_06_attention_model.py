@@ -31,6 +31,7 @@ def test_model_attention(device: Device, head: int, group: int, kv_heads: int, s
     attention_layer.expect_attention(device, shape, "attention:model")
 
 
+@check(features=("vision",))
 @model_sweep(encoder)
 def test_model_vision_attention(device: Device, head: int, stored: str) -> None:
     shape = Shape("prefill", head, working_dtype(device, stored), causal=False, group=1)

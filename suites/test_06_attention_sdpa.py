@@ -8,7 +8,11 @@ from pytest_gpuconform.oracles.attention import problems
 from pytest_gpuconform.oracles.attention_shapes import Shape
 from pytest_gpuconform.stack import attention, attention_choices
 
-pytestmark = check(stage="attention", affects="models that call torch's own attention, as some vision encoders do")
+pytestmark = check(
+    stage="attention",
+    affects="models that call torch's own attention, as some vision encoders do",
+    features=("vision",),
+)
 
 
 @sweep(

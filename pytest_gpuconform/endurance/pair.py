@@ -1,4 +1,4 @@
-"""Runs an operation over two ranks in new processes, with a deadline: NCCL on GPUs, gloo on the CPU."""
+"""Runs an operation over two or more ranks in new processes, with a deadline: NCCL on GPUs, gloo on the CPU."""
 
 from __future__ import annotations
 
@@ -14,35 +14,42 @@ from pathlib import Path
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device, Oracle
 from pytest_gpuconform.endurance import rank, require_computing
-from pytest_gpuconform.endurance.rank import RANKS, file_of
-from pytest_gpuconform.errors import Fault, Mismatch, Unsupported
+from pytest_gpuconform.endurance.rank import file_of
+from pytest_gpuconform.errors import Fault, Mismatch, Unavailable, Unsupported
 from pytest_gpuconform.oracles.compare import exactly
 from pytest_gpuconform.results.record import Measurement
+from pytest_gpuconform.util.packages import python_command
 from pytest_gpuconform.util.text import clipped
 
-RANK_COMMAND = (sys.executable, "-m", rank.__name__)
+RANK_COMMAND = python_command(rank.__name__)
 START_SECONDS = 300.0  # For importing torch, which says nothing about the link.
 COLLECTIVE_SECONDS = 120.0  # NCCL's first call looks at the whole machine, and may have its kernels compiled.
+COMPILE_SECONDS = 900.0  # For an operation that may take a kernel of FlashInfer's, which nvcc builds at first use.
 
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
 _POLL_SECONDS = 0.05
 _LOG_CHARACTERS = 8000
 
 
-def run(device: Device, operation: str, inputs: Sequence[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+def run(
+    device: Device, operation: str, inputs: Sequence[list[torch.Tensor]], *, compiles: bool = False
+) -> list[list[torch.Tensor]]:
     """Each rank's results for its tensors. This process stays off the GPUs, which may each admit only one."""
     backend = _backend_for(device)
+    if backend == "nccl" and torch.cuda.is_initialized():
+        raise Unavailable("this process has used CUDA, so a GPU in exclusive-process mode would refuse the ranks")
     with tempfile.TemporaryDirectory(prefix="gpuconform-ranks-") as name, contextlib.ExitStack() as running:
-        folder = Path(name)
+        folder, numbers = Path(name), range(len(inputs))
         for number, tensors in enumerate(inputs):
             torch.save(tensors, file_of(folder, number, "input"))
-        ranks = [_start(folder, backend, operation, number, running) for number in range(RANKS)]
-        ready = [file_of(folder, number, "ready") for number in range(RANKS)]
+        ranks = [_start(folder, backend, operation, number, running) for number in numbers]
+        ready = [file_of(folder, number, "ready") for number in numbers]
         if not _wait(folder, ranks, START_SECONDS, lambda: all(file.exists() for file in ready)):
             raise Fault("hang", f"the ranks did not start in {START_SECONDS:g} s")
-        if not _wait(folder, ranks, COLLECTIVE_SECONDS, lambda: all(process.poll() == 0 for process in ranks)):
-            raise Fault("nccl-p2p-hang", f"{operation} over {backend} did not complete in {COLLECTIVE_SECONDS:g} s")
-        return [torch.load(file_of(folder, number, "output"), weights_only=True) for number in range(RANKS)]
+        seconds = COLLECTIVE_SECONDS + compiles * COMPILE_SECONDS
+        if not _wait(folder, ranks, seconds, lambda: all(process.poll() == 0 for process in ranks)):
+            raise Fault("nccl-p2p-hang", f"{operation} over {backend} did not complete in {seconds:g} s")
+        return [torch.load(file_of(folder, number, "output"), weights_only=True) for number in numbers]
 
 
 def arrives_as(name: str, expected: torch.Tensor) -> Oracle:
@@ -89,6 +96,8 @@ def _wait(folder: Path, ranks: list[subprocess.Popen[bytes]], seconds: float, do
         for number, process in enumerate(ranks):
             if status := process.poll():
                 _show_log(folder, number)
+                if (reason := file_of(folder, number, "unavailable")).exists():
+                    raise Unavailable(reason.read_text())
                 raise RuntimeError(f"rank {number} ended with exit code {status}")
         if time.monotonic() > ends:
             _show_stacks(folder, ranks)
@@ -101,7 +110,7 @@ def _show_stacks(folder: Path, ranks: list[subprocess.Popen[bytes]]) -> None:
     for process in ranks:
         process.send_signal(rank.DUMP_STACK)
     time.sleep(10 * _POLL_SECONDS)
-    for number in range(RANKS):
+    for number in range(len(ranks)):
         _show_log(folder, number)
 
 

@@ -1,4 +1,4 @@
-"""One of two ranks, as a process: `python -m` this module with a folder, a backend, an operation and a rank."""
+"""One rank, as a process: run this module with a folder, a backend, an operation and a rank."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import sys
 from pathlib import Path
 
 from pytest_gpuconform.deferred import torch
+from pytest_gpuconform.errors import Unavailable
+from pytest_gpuconform.stack import collectives
 
-RANKS = 2
 DUMP_STACK = signal.SIGUSR1
 
 
 def file_of(folder: Path, rank: int, kind: str) -> Path:
-    """The kinds are "input", "ready", "output" and "log"."""
+    """The kinds are "input", "ready", "output", "unavailable" and "log"."""
     return folder / f"rank{rank}.{kind}"
 
 
@@ -24,9 +25,9 @@ def all_reduce(tensor: torch.Tensor, rank: int) -> torch.Tensor:
 
 
 def send_recv(tensor: torch.Tensor, rank: int) -> torch.Tensor:
-    """Each rank gets the other's tensor."""
+    """Each of two ranks gets the other's tensor."""
     received = torch.full_like(tensor, float("nan"))
-    for sender in range(RANKS):
+    for sender in (0, 1):
         if sender == rank:
             torch.distributed.send(tensor, 1 - rank)
         else:
@@ -34,21 +35,35 @@ def send_recv(tensor: torch.Tensor, rank: int) -> torch.Tensor:
     return received
 
 
+def all_gather(tensor: torch.Tensor, rank: int) -> torch.Tensor:
+    parts = [torch.full_like(tensor, float("nan")) for _ in range(torch.distributed.get_world_size())]
+    torch.distributed.all_gather(parts, tensor)
+    return torch.cat(parts)
+
+
 def main(folder: Path, backend: str, operation: str, rank: int) -> None:
     faulthandler.enable()
     faulthandler.register(DUMP_STACK)
-    where = "cpu"
+    where, ranks = "cpu", len(list(folder.glob("*.input")))
     if backend == "nccl":
         where = f"cuda:{rank}"
-        torch.cuda.set_device(where)
+        torch.cuda.set_device(where)  # Before anything else, or this rank would also take GPU 0.
     tensors = [tensor.to(where) for tensor in torch.load(file_of(folder, rank, "input"), weights_only=True)]
-    file_of(folder, rank, "ready").touch()
-    store = torch.distributed.FileStore(str(folder / "store"), RANKS)  # A TCP store would listen on every address.
-    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=RANKS)
-    run = {"all_reduce": all_reduce, "send_recv": send_recv}[operation]
-    torch.save([run(tensor, rank).cpu() for tensor in tensors], file_of(folder, rank, "output"))
-    torch.distributed.destroy_process_group()
+    store = folder / "store"  # A TCP store would listen on every address.
+    if operation == "vllm_all_reduce":
+        results = collectives.all_reduce(tensors, rank, ranks, store, on_ready=file_of(folder, rank, "ready").touch)
+    else:
+        file_of(folder, rank, "ready").touch()
+        torch.distributed.init_process_group(backend, init_method=store.as_uri(), rank=rank, world_size=ranks)
+        run = {"all_reduce": all_reduce, "all_gather": all_gather, "send_recv": send_recv}[operation]
+        results = [run(tensor, rank).cpu() for tensor in tensors]
+        torch.distributed.destroy_process_group()
+    torch.save(results, file_of(folder, rank, "output"))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4]))
+    try:
+        main(Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4]))
+    except Unavailable as reason:
+        file_of(Path(sys.argv[1]), int(sys.argv[4]), "unavailable").write_text(str(reason))
+        raise

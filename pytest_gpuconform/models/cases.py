@@ -7,16 +7,34 @@ from pytest_gpuconform.device import Device
 from pytest_gpuconform.marks import Case, case, sweep
 from pytest_gpuconform.models import Architecture, requested
 from pytest_gpuconform.models.architecture import Linear
+from pytest_gpuconform.results.record import Parameter
 
 ENGINE_CHECK = "suites/test_08_eager_model.py::test_model_starts"
 ROWS = (1, 67)  # A decode step, and a prefill that fills no tile evenly.
 _MOST_ROWS, _MOST_ELEMENTS = 1 << 17, 1 << 28
 _ROW_STEP = 1024
+MLA_MODELS = "MLA models, such as DeepSeek and Kimi"
+GDN_MODELS = "gated-delta hybrids, such as Qwen3.5"
+FP8_CACHE_RUNS = "runs with an FP8 KV cache"
 
 
 def tiny_variants() -> list[Case]:
-    optional = {"fp8": "FP8 models", "fp8_block": "block-FP8 models", "moe": "mixture-of-experts models"}
-    return [case(variant="dense"), *(case("full", variant=name).where(affects=who) for name, who in optional.items())]
+    optional = {
+        "fp8": ("FP8 models", "fp8"),
+        "fp8_block": ("block-FP8 models", "fp8-block"),
+        "moe": ("mixture-of-experts models", "moe"),
+        "mla": (MLA_MODELS, "mla"),
+        "hybrid": (GDN_MODELS, "hybrid"),
+        "fp8_kv": (FP8_CACHE_RUNS, "fp8-kv"),
+    }
+    others = (case("full", variant=name).where(affects=who, features=(kind,)) for name, (who, kind) in optional.items())
+    return [case(variant="dense"), *others]
+
+
+def forcing(backend: str, **params: Parameter) -> Case:
+    """A case that forces a back end. It speaks for no kind of model, and no workaround that steers vLLM applies."""
+    traits = {"affects": f"runs that force the {backend} back end", "features": (), "engine_path": None}
+    return case(backend=backend, **params).where(**traits)
 
 
 def model_sweep(cases: Callable[[Architecture], Iterable[Case]]) -> Callable[[Any], Any]:

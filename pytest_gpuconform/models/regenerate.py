@@ -1,9 +1,11 @@
-"""Rewrites reference_outputs/ with transformers on the CPU: `python -m pytest_gpuconform.models.regenerate`."""
+"""Rewrites reference_outputs/ with transformers on the CPU. Run it as a module, with or without names of variants."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -23,12 +25,16 @@ _DECODED = 16
 
 def load(variant: str, dtype: str, attention: str = "eager") -> Any:
     """The tiny model in transformers. Below FP32, an FP8 variant rounds its activations as vLLM's kernels do."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AttentionInterface, AutoModelForCausalLM
 
+    if variant == "fp8_kv" and dtype != "fp32":
+        name = f"{attention}_over_fp8"
+        AttentionInterface.register(name, functools.partial(_attend_in_fp8, only_cache=attention != "eager"))
+        attention = name
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = tiny.write_dequantized(variant, Path(folder))
         model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype_of(dtype), attn_implementation=attention)
-    if variant.startswith("fp8") and dtype != "fp32":
+    if variant in ("fp8", "fp8_block") and dtype != "fp32":
         group = tiny.BLOCK if variant == "fp8_block" else None
         for name, module in model.named_modules():
             if name.endswith("_proj"):
@@ -61,6 +67,29 @@ def _through_fp8(values: torch.Tensor, group: int | None) -> torch.Tensor:
     return ((grouped / scale).to(torch.float8_e4m3fn).float() * scale).reshape(values.shape).to(values.dtype)
 
 
+def _attend_in_fp8(
+    _module: Any,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *_: Any,
+    only_cache: bool,
+    scaling: float,
+    **__: Any,
+) -> tuple[torch.Tensor, None]:
+    """With an FP8 cache, the coarsest of vLLM's kernels also round the queries and the softmax's weights."""
+
+    def rounded(values: torch.Tensor, applies: bool = True) -> torch.Tensor:
+        return (values.to(torch.float8_e4m3fn) if applies else values).float()
+
+    k, v = (rounded(part).repeat_interleave(q.shape[1] // part.shape[1], 1) for part in (k, v))
+    scores = rounded(q, not only_cache) @ k.mT * scaling
+    scores += torch.full(scores.shape[-2:], float("-inf")).triu(1)
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    out = rounded(weights, not only_cache) @ v / weights.sum(-1, keepdim=True)
+    return out.transpose(1, 2).to(q.dtype), None
+
+
 def _flat(sequences: list[Sequence]) -> torch.Tensor:
     return torch.tensor([value for sequence in sequences for value in sequence.prefill + sequence.decode])
 
@@ -73,7 +102,7 @@ def _digest(variant: str) -> str:
 
 
 def main() -> None:
-    for variant in tiny.VARIANTS:
+    for variant in sys.argv[1:] or tiny.VARIANTS:
         text = msgspec.json.format(msgspec.json.encode(compute(variant))).decode()
         one_line_a_list = re.sub(r"\[[-\d.,\s]+\]", lambda numbers: "".join(numbers[0].split()), text)
         write_atomically(reference_path(variant), one_line_a_list + "\n")

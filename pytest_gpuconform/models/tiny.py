@@ -1,24 +1,22 @@
-"""A two-layer Qwen3 with seeded weights, written to disk at run time, so that an engine starts with no download."""
+"""Two-layer models with seeded weights, written to disk at run time, so that an engine starts with no download."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pytest_gpuconform.deferred import torch
-from pytest_gpuconform.models import formats
+from pytest_gpuconform.models import formats, tiny_layouts
 from pytest_gpuconform.models.config import CONFIG_NAME
+from pytest_gpuconform.models.tiny_layouts import EXPERTS, HIDDEN, VOCABULARY
 from pytest_gpuconform.oracles.inputs import Seeded
 from pytest_gpuconform.util.files import cache_dir, write_atomically
 
-VARIANTS = ("dense", "fp8", "fp8_block", "moe")
-VOCABULARY = 1024
+__all__ = ["BLOCK", "VARIANTS", "VOCABULARY", "config", "engine_settings", "seeded", "tensors", "write"]
+
+VARIANTS = ("dense", "fp8", "fp8_block", "moe", "mla", "hybrid", "fp8_kv")
 BLOCK = 128
-_HIDDEN, _INTERMEDIATE, _LAYERS = 256, 512, 2
-_HEADS, _KV_HEADS, _HEAD_SIZE = 4, 2, 128
-_EXPERTS, _EXPERT_INTERMEDIATE = 8, 256
 _DEVIATION = 0.06  # Large enough that logits are far from uniform, so that a fault in any layer moves them.
 
 
@@ -28,27 +26,17 @@ def seeded(*keys: object) -> Seeded:
 
 
 def config(variant: str) -> dict[str, Any]:
-    values: dict[str, Any] = {
-        "architectures": ["Qwen3ForCausalLM"],
-        "model_type": "qwen3",
-        "hidden_size": _HIDDEN,
-        "intermediate_size": _INTERMEDIATE,
-        "num_hidden_layers": _LAYERS,
-        "num_attention_heads": _HEADS,
-        "num_key_value_heads": _KV_HEADS,
-        "head_dim": _HEAD_SIZE,
-        "vocab_size": VOCABULARY,
-        "max_position_embeddings": 2048,
-        "rope_theta": 10000.0,
-        "tie_word_embeddings": False,
-        "torch_dtype": "bfloat16",
-    }
-    if variant == "moe":
-        values |= {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "norm_topk_prob": True}
-        values |= {"num_experts": _EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": _EXPERT_INTERMEDIATE}
+    values = tiny_layouts.QWEN3 | tiny_layouts.WITH_EXPERTS.get(variant, {})
     if variant in formats.CONFIGS:
         values["quantization_config"] = formats.CONFIGS[variant]
     return values
+
+
+def engine_settings(variant: str) -> dict[str, Any]:
+    """The keywords of `vllm.LLM` that a variant needs."""
+    if variant == "hybrid":
+        return {"enable_prefix_caching": False}  # It would tie the page size to the batch size, which is small here.
+    return {"kv_cache_dtype": "fp8"} if variant == "fp8_kv" else {}
 
 
 def write(variant: str) -> Path:
@@ -63,40 +51,23 @@ def write_dequantized(variant: str, folder: Path) -> Path:
 
 
 def tensors(variant: str, *, dequantized: bool = False) -> dict[str, torch.Tensor]:
-    found: dict[str, torch.Tensor] = {}
-    for name, shape in _shapes(variant):
-        noise = seeded(name).normal(*shape)
-        weight = 1 + noise / 8 if len(shape) == 1 else noise * _DEVIATION
+    found = {name: torch.tensor(values) for name, values in tiny_layouts.small_vectors(variant).items()}
+    for name, shape in tiny_layouts.weights(variant):
+        weight = _drawn(variant, name, shape)
         if variant in formats.CONFIGS and name.endswith("_proj"):
             found |= _quantized(name, weight, variant == "fp8_block", dequantized)
         else:
             found[f"{name}.weight"] = weight.bfloat16()
-    if variant == "moe":
+    if variant in tiny_layouts.WITH_EXPERTS:
         _pin_routing(found)
     return found
 
 
-def _shapes(variant: str) -> Iterator[tuple[str, tuple[int, ...]]]:
-    yield "model.embed_tokens", (VOCABULARY, _HIDDEN)
-    for index in range(_LAYERS):
-        layer = f"model.layers.{index}"
-        yield f"{layer}.input_layernorm", (_HIDDEN,)
-        for part, heads in (("q", _HEADS), ("k", _KV_HEADS), ("v", _KV_HEADS)):
-            yield f"{layer}.self_attn.{part}_proj", (heads * _HEAD_SIZE, _HIDDEN)
-        yield f"{layer}.self_attn.q_norm", (_HEAD_SIZE,)
-        yield f"{layer}.self_attn.k_norm", (_HEAD_SIZE,)
-        yield f"{layer}.self_attn.o_proj", (_HIDDEN, _HEADS * _HEAD_SIZE)
-        yield f"{layer}.post_attention_layernorm", (_HIDDEN,)
-        mlps = {f"{layer}.mlp": _INTERMEDIATE}
-        if variant == "moe":
-            yield f"{layer}.mlp.gate", (_EXPERTS, _HIDDEN)
-            mlps = {f"{layer}.mlp.experts.{expert}": _EXPERT_INTERMEDIATE for expert in range(_EXPERTS)}
-        for mlp, width in mlps.items():
-            yield f"{mlp}.gate_proj", (width, _HIDDEN)
-            yield f"{mlp}.up_proj", (width, _HIDDEN)
-            yield f"{mlp}.down_proj", (_HIDDEN, width)
-    yield "model.norm", (_HIDDEN,)
-    yield "lm_head", (VOCABULARY, _HIDDEN)
+def _drawn(variant: str, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    noise = seeded(name).normal(*shape)
+    if len(shape) == 1:  # A norm. Qwen3-Next adds the 1 itself, except in its gated one.
+        return noise / 8 + (variant != "hybrid" or "linear_attn" in name)
+    return noise / 2 if name.endswith("conv1d") else noise * _DEVIATION
 
 
 def _quantized(name: str, weight: torch.Tensor, blockwise: bool, dequantized: bool) -> dict[str, torch.Tensor]:
@@ -118,14 +89,14 @@ def _pin_routing(found: dict[str, torch.Tensor]) -> None:
     The first hidden units therefore name each token's two experts by a wide margin. No layer writes to those units,
     and the router reads no others.
     """
-    ranks = seeded("routes").uniform(VOCABULARY, _EXPERTS).argsort(dim=1, stable=True)
-    found["model.embed_tokens.weight"][:, :_EXPERTS] = (ranks == 0) * 0.25 + (ranks == 1) * 0.125
+    ranks = seeded("routes").uniform(VOCABULARY, EXPERTS).argsort(dim=1, stable=True)
+    found["model.embed_tokens.weight"][:, :EXPERTS] = (ranks == 0) * 0.25 + (ranks == 1) * 0.125
     for name, weight in found.items():
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
-            weight[:_EXPERTS] = 0
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+            weight[:EXPERTS] = 0
         elif name.endswith("mlp.gate.weight"):
             layer = int(name.split(".")[2])
-            weight.copy_(2 * torch.eye(_EXPERTS, _HIDDEN).roll(layer, 0))
+            weight.copy_(2 * torch.eye(EXPERTS, HIDDEN).roll(layer, 0))
 
 
 def _save(folder: Path, values: dict[str, Any], weights: dict[str, torch.Tensor]) -> Path:

@@ -12,20 +12,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_gpuconform.deferred import torch
-from pytest_gpuconform.oracles.attention_shapes import PAGE_SIZE, Operands, Shape
-from pytest_gpuconform.oracles.compare import unit_roundoff, within
+from pytest_gpuconform.oracles.attention_reference import SCORE_DEVIATION, Precision, addresses, attend, known_bound
+from pytest_gpuconform.oracles.attention_shapes import PAGE_SIZE, REAL_SIZES, Operands, Shape
+from pytest_gpuconform.oracles.compare import within
 from pytest_gpuconform.oracles.inputs import Seeded, dtype_of
 from pytest_gpuconform.results.record import Measurement
 
 # They differ, so that a swap shows, and are powers of two, so that scaling rounds nothing.
 _DESCALES = {"q": 0.25, "k": 0.5, "v": 2.0}
-# Scores this wide leave a few keys in charge, so outputs stay large beside the bound however long the sequence is.
-_SCORE_DEVIATION = 2.0
-_LEAD_NATS = 20
-# The weight of every key but the dominant one: below 16 * exp(-_LEAD_NATS) together, on values below 4.
-_RESIDUE = 1e-6
-# A known answer is rounded as a weight (twice as coarsely in TF32), as a partial result of a split, and as the output.
-_KNOWN_ROUNDINGS = 4
 
 
 class Sequence(NamedTuple):
@@ -41,8 +35,12 @@ class Problem:
     name: str
     operands: Operands
     solve: Callable[[], tuple[torch.Tensor, torch.Tensor]]  # The answer and its bound. A virtual board never asks.
+    every_row: bool = False  # Also at a real size.
 
     def compare(self, out: torch.Tensor) -> Measurement:
+        shape = self.operands.shape
+        if shape.batch in REAL_SIZES and not self.every_row:
+            out = out[_rows(shape)]
         return within(f"attention, {self.name}", out, *self.solve())
 
 
@@ -79,21 +77,18 @@ def dominant_key(shape: Shape) -> Problem:
     Scores pass 100, so a softmax that does not subtract its maximum overflows.
     """
     seeded = Seeded("dominant key", shape)
-    bits = shape.most_keys.bit_length()
-    repeats = shape.head // bits
-    gain = 2.0 ** math.ceil(math.log2(_LEAD_NATS / (2 * repeats * shape.scale)))
-    spelling = ((torch.arange(shape.most_keys)[:, None] >> (torch.arange(shape.head) % bits)) & 1) * 2.0 - 1
-    addresses = spelling[:, None] * seeded.signs(shape.kv_heads, shape.head)
+    spelling, gain = addresses(shape.most_keys, shape.head, shape.scale)
+    spelled = spelling[:, None] * seeded.signs(shape.kv_heads, shape.head)
     kv_head = torch.arange(shape.heads) // shape.group
     sequences, answers = [], []
     for queries, keys in shape.lengths:
-        visible = shape.visible(queries, keys).int()
-        first, count = visible.argmax(1, keepdim=True), visible.sum(1, keepdim=True)
-        chosen = first + seeded.integers(0, 1 << 30, queries, shape.heads) % count
+        first, end = shape.span(queries, keys)
+        chosen = first + seeded.integers(0, 1 << 30, queries, shape.heads) % (end - first)
         v = _storable(shape, "v", seeded.normal(keys, shape.kv_heads, shape.head))
-        sequences.append(Sequence(gain * addresses[chosen, kv_head], addresses[:keys], v))
+        sequences.append(Sequence(gain * spelled[chosen, kv_head], spelled[:keys], v))
         answers.append(v[chosen, kv_head])
-    return Problem("dominant key", _pack(shape, sequences, seeded), lambda: _known(shape, torch.cat(answers)))
+    operands = _pack(shape, sequences, seeded)
+    return Problem("dominant key", operands, lambda: _known(shape, torch.cat(answers)), every_row=True)
 
 
 def random_inputs(shape: Shape) -> Problem:
@@ -101,7 +96,7 @@ def random_inputs(shape: Shape) -> Problem:
     seeded = Seeded("random attention", shape)
     sequences = [
         Sequence(
-            _storable(shape, "q", seeded.normal(queries, shape.heads, shape.head) * _SCORE_DEVIATION),
+            _storable(shape, "q", seeded.normal(queries, shape.heads, shape.head) * SCORE_DEVIATION),
             _storable(shape, "k", seeded.normal(keys, shape.kv_heads, shape.head)),
             _storable(shape, "v", seeded.normal(keys, shape.kv_heads, shape.head)),
         )
@@ -117,33 +112,19 @@ def random_inputs(shape: Shape) -> Problem:
 
 
 def _known(shape: Shape, answer: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return answer, _KNOWN_ROUNDINGS * unit_roundoff(dtype_of(shape.dtype)) * answer.abs() + _RESIDUE
+    return answer, known_bound(answer, dtype_of(shape.dtype))
+
+
+def _rows(shape: Shape) -> torch.Tensor:
+    starts = itertools.accumulate((queries for queries, _ in shape.lengths), initial=0)
+    return torch.cat([start + shape.rows(queries) for start, (queries, _) in zip(starts, shape.lengths, strict=False)])
 
 
 def _reference(shape: Shape, sequence: Sequence, sinks: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    dtype, weight_dtype = dtype_of(shape.dtype), _storage(shape, "q")
-    # [kv_heads, group * queries, head] against [kv_heads, keys, head], so that no key is copied for its group.
-    q = sequence.q.double().transpose(0, 1).reshape(shape.kv_heads, -1, shape.head)
-    k, v = sequence.k.double().transpose(0, 1), sequence.v.double().transpose(0, 1)
-    visible = shape.visible(len(sequence.q), len(sequence.k)).repeat(shape.group, 1)
-    scores = (q @ k.mT * shape.scale).masked_fill_(~visible, -math.inf)
-    logits = torch.full((shape.heads,), -math.inf) if sinks is None else sinks
-    sink = logits.double().repeat_interleave(len(sequence.q)).reshape(shape.kv_heads, -1, 1)
-
-    weights, total = _exponentials(scores, sink)
-    answer, magnitude = weights @ v / total, weights @ v.abs() / total
-    weights, total = _exponentials(scores.to(dtype).float(), sink.float())
-    plain = (weights.to(weight_dtype).float() @ v.float() / total).to(dtype)
-    rounding = unit_roundoff(weight_dtype) + 2 * unit_roundoff(dtype)
-    bound = 2 * (plain.double() - answer).abs().max() + rounding * magnitude
-    by_head = (shape.heads, -1, shape.head)
-    return answer.reshape(by_head).transpose(0, 1), bound.reshape(by_head).transpose(0, 1)
-
-
-def _exponentials(scores: torch.Tensor, sink: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    top = torch.maximum(scores.amax(-1, keepdim=True), sink)
-    weights = (scores - top).exp_()
-    return weights, weights.sum(-1, keepdim=True) + (sink - top).exp()
+    q, k, v = sequence
+    visible = shape.visible(len(q), len(k))
+    precision = Precision(dtype_of(shape.dtype), _storage(shape, "q"))
+    return attend(q[shape.rows(len(q))], k, v, visible, shape.scale, precision, sinks)
 
 
 def _storage(shape: Shape, operand: str) -> torch.dtype:
@@ -168,7 +149,7 @@ def _pack(shape: Shape, sequences: list[Sequence], seeded: Seeded) -> Operands:
     query_counts, key_counts = zip(*shape.lengths, strict=True)
     optional = {f"{operand}_descale": torch.tensor(_DESCALES[operand]) for operand in shape.fp8}
     if shape.sinks:
-        optional["sinks"] = (4 + 2 * seeded.uniform(shape.heads)).to(dtype)
+        optional["sinks"] = (4 + 2 * Seeded("sinks", shape).uniform(shape.heads)).to(dtype)
     if shape.paged:
         table, slots = _scatter_pages(key_counts, seeded)
         k, v = _cache(k, slots), _cache(v, slots)

@@ -18,11 +18,26 @@ BATCHES: dict[str, tuple[tuple[int, int], ...]] = {
     "decode": ((1, 17), (1, 2011), (1, 1), (1, 16), (1, 523)),
     "long": ((300, 2049), (1, 4095), (513, 513)),
 }
+# Whole sequences at the sizes of real traffic. Of these, the FP64 reference covers sampled rows.
+REAL_SIZES: dict[str, tuple[int, ...]] = {
+    "crowd": tuple(3 + 29 * index % 67 for index in range(520)),
+    "book": (33_001, 41),
+    "image": (74 * 74, 1024),  # The 14-pixel patches of a megapixel photograph, and of a thumbnail.
+    "documents": (1703, 19, 67, 300),  # MLA takes up to 512 new tokens through its decode kernel.
+    "report": (2600, 19, 67),  # Longer than the 2,048 keys that sparse MLA selects.
+}
+_SAMPLED_ROWS = 24
+
+
+def sampled_rows(tokens: int) -> torch.Tensor:
+    """Rows spread evenly over a sequence, its first, and its last two, which are decode steps."""
+    spread = torch.linspace(0, tokens - 1, min(_SAMPLED_ROWS, 2 + tokens // 8), dtype=torch.float64).round().long()
+    return torch.cat([spread, torch.tensor([max(tokens - 2, 0)])]).unique()
 
 
 @dataclass(frozen=True)
 class Shape:
-    batch: str  # A key of BATCHES. "prefill" packs its keys end to end; the others read a paged cache.
+    batch: str  # A key of BATCHES or REAL_SIZES. Those and "prefill" pack their keys; the others read a paged cache.
     head: int
     dtype: str
     causal: bool = True
@@ -34,11 +49,11 @@ class Shape:
 
     @property
     def lengths(self) -> tuple[tuple[int, int], ...]:
-        return BATCHES[self.batch]
+        return BATCHES.get(self.batch) or tuple((tokens, tokens) for tokens in REAL_SIZES[self.batch])
 
     @property
     def paged(self) -> bool:
-        return self.batch != "prefill"
+        return self.batch != "prefill" and self.batch not in REAL_SIZES
 
     @property
     def heads(self) -> int:
@@ -56,11 +71,20 @@ class Shape:
     def most_keys(self) -> int:
         return max(keys for _, keys in self.lengths)
 
+    def rows(self, queries: int) -> torch.Tensor:
+        """Those of a sequence's queries that a computed reference covers."""
+        return sampled_rows(queries) if self.batch in REAL_SIZES else torch.arange(queries)
+
+    def span(self, queries: int, keys: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """[queries, 1] each: the first key that a query sees, and the end of those. Queries are the last tokens."""
+        own = torch.arange(keys - queries, keys)[:, None]
+        first = (own + 1 - (self.window or keys)).clamp(min=0)
+        return first, own + 1 if self.causal else torch.full_like(own, keys)
+
     def visible(self, queries: int, keys: int) -> torch.Tensor:
-        """bool [queries, keys]. The queries of a sequence are its last tokens."""
-        age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
-        mask = age >= 0 if self.causal else torch.ones(queries, keys, dtype=torch.bool)
-        return mask & (age < self.window) if self.window else mask
+        """bool [rows, keys]."""
+        first, end = (edge[self.rows(queries)] for edge in self.span(queries, keys))
+        return (first <= torch.arange(keys)) & (torch.arange(keys) < end)
 
 
 @dataclass(frozen=True)

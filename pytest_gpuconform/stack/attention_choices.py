@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from pytest_gpuconform.device import Device
 from pytest_gpuconform.errors import Unavailable, Unsupported
 from pytest_gpuconform.oracles.attention_shapes import PAGE_SIZE, Shape
 from pytest_gpuconform.oracles.inputs import dtype_of
+from pytest_gpuconform.stack import driver_jit
 from pytest_gpuconform.stack.attention import TRITON_MODULES
 from pytest_gpuconform.stack.probing import call, find, find_optional, takes
 
@@ -30,21 +32,38 @@ _WHEN_NOT_PICKED = {
     3: "runs that force FlashAttention 3",
     4: "models with heads over 256, and runs that force FlashAttention 4",
 }
+_REFUSAL = re.compile(r"No valid .*backend|is not valid for this configuration")
+_SELECTOR_SETTINGS = re.compile(r" with \w+SelectorConfig\(.*\)(?=\. Reasons)")
+
+
+@contextlib.contextmanager
+def refusals() -> Iterator[None]:
+    """Where vLLM's selector finds no back end, or turns down a forced one, that is `Unsupported`, in its words."""
+    try:
+        yield
+    except ValueError as error:
+        if _REFUSAL.search(str(error)):
+            raise Unsupported(_SELECTOR_SETTINGS.sub("", str(error))) from error
+        raise
+
+
+def backend_named(name: str) -> Any:
+    known = find("vllm.v1.attention.backends.registry:AttentionBackendEnum").__members__
+    if name not in known:
+        raise Unsupported(f"this vLLM has no {name} back end")
+    return known[name]
 
 
 def default_backend(shape: Shape) -> str:
     """The name of the back end that a decoder of this shape gets, such as FLASH_ATTN."""
-    select = find("vllm.v1.attention.selector:get_attn_backend", "vllm.attention.selector:get_attn_backend")
     with _configured():
-        backend = call(
-            select,
-            shape.head,
-            dtype_of(shape.dtype),
-            "fp8" if shape.fp8 else "auto",
-            block_size=PAGE_SIZE,
-            is_attention_free=False,
-            has_sink=shape.sinks,
-        )
+        return _select(shape)
+
+
+def _select(shape: Shape) -> str:
+    select = find("vllm.v1.attention.selector:get_attn_backend", "vllm.attention.selector:get_attn_backend")
+    layer = {"block_size": PAGE_SIZE, "is_attention_free": False, "has_sink": shape.sinks}
+    backend = call(select, shape.head, dtype_of(shape.dtype), "fp8" if shape.fp8 else "auto", **layer)
     return str(backend.get_name()).removesuffix("_VLLM_V1")
 
 
@@ -59,7 +78,16 @@ def flash_version(shape: Shape, forced: int | None = None) -> int | None:
 def offer_flash(device: Device, version: int, shape: Shape) -> None:
     with offer_flash_quickly(device, version, shape):
         _require_flash_features(device, version, shape)
-    _place_flash(device, version, shape)
+        _require_accepted("FLASH_ATTN", shape, version)
+    picked = _place_flash(device, version, shape)
+    # Each head size, dtype and mask is a module of its own. The quick level has already paid for one.
+    if (
+        version == 2
+        and not picked
+        and not driver_jit.is_wanted(device)
+        and driver_jit.compiles(device, _flash_file(version))
+    ):
+        raise driver_jit.left_to_full(f"FlashAttention {version}")
 
 
 @contextlib.contextmanager
@@ -80,6 +108,7 @@ def offer_triton(device: Device, shape: Shape) -> None:
     module = find(*TRITON_MODULES) if picked else find_optional(*TRITON_MODULES)
     if module is None:
         raise Unsupported("this build has no unified Triton attention")
+    _require_accepted("TRITON_ATTN", shape)
     kernel = getattr(module, "kernel_unified_attention", None)
     if "q" in shape.fp8 and "q_scale" not in getattr(kernel, "arg_names", ()):
         raise Unsupported("this build's Triton attention takes no scale for FP8 queries")
@@ -88,6 +117,7 @@ def offer_triton(device: Device, shape: Shape) -> None:
 def offer_flashinfer(device: Device, shape: Shape) -> None:
     if not _place_backend(device, "FLASHINFER", shape):
         require_flashinfer()
+        _require_accepted("FLASHINFER", shape)
 
 
 def offer_sdpa(device: Device, backend: str) -> None:
@@ -106,13 +136,28 @@ def require_flashinfer() -> None:
         raise Unsupported(f"vLLM does not offer FlashInfer on sm_{capability.to_int()}")
 
 
-def _require_flash(version: int) -> None:
+def _require_accepted(name: str, shape: Shape, flash: int | None = None) -> None:
+    """Asks vLLM's selector for this back end, as `--attention-backend` would."""
+    if _default_config() is not None and find_optional("vllm.v1.attention.backends.registry"):
+        with refusals(), _configured(flash, backend_named(name)):
+            _select(shape)
+
+
+def _flash_file(version: int) -> Path:
+    return Path(str(_flash_spec(version).origin))
+
+
+def _flash_spec(version: int) -> importlib.machinery.ModuleSpec:
     folder = Path(find("vllm").__file__).parent / "vllm_flash_attn"
     spec = importlib.machinery.PathFinder.find_spec(f"{_FLASH_PACKAGE}.{_FLASH_FILES[version]}", [str(folder)])
     if spec is None:
         raise Unsupported(f"this build ships no FlashAttention {version}")
+    return spec
+
+
+def _require_flash(version: int) -> None:
     # This loads an extension and lets its error rise, which vLLM would catch and report as "not supported".
-    importlib.util.module_from_spec(spec)
+    importlib.util.module_from_spec(_flash_spec(version))
     if not find(f"{_FLASH_PACKAGE}:is_fa_version_supported")(version):
         capability = find("vllm.platforms:current_platform").get_device_capability()
         raise Unsupported(f"vLLM does not offer FlashAttention {version} on sm_{capability.to_int()}")
@@ -138,13 +183,16 @@ def _flash_takes_fp8(version: int, shape: Shape) -> bool:
         return gate is not None and bool(call(gate, head_size=shape.head))
 
 
-def _place_flash(device: Device, version: int, shape: Shape) -> None:
-    # When vLLM cannot say what it picks, `test_default_backend` reports that, and this check stays on the default path.
+def _place_flash(device: Device, version: int, shape: Shape) -> bool:
+    """Whether vLLM picks this version, or cannot say, which `test_default_backend` reports."""
     with contextlib.suppress(Exception):
         if version != (flash_version(shape) or 2):
             device.only_affects(_WHEN_NOT_PICKED[version])
-        elif default_backend(shape) != "FLASH_ATTN":
+            return False
+        if default_backend(shape) != "FLASH_ATTN":
             device.only_affects("vision encoders, and runs that force the FLASH_ATTN back end")
+            return False
+    return True
 
 
 def _place_backend(device: Device, name: str, shape: Shape) -> bool:
@@ -157,13 +205,13 @@ def _place_backend(device: Device, name: str, shape: Shape) -> bool:
 
 
 @contextlib.contextmanager
-def _configured(forced_flash: int | None = None) -> Iterator[None]:
+def _configured(forced_flash: int | None = None, forced_backend: Any = None) -> Iterator[None]:
     """vLLM's defaults, which its selectors read from a global."""
     config = _default_config()
     if config is None:
         yield
         return
-    config.attention_config.flash_attn_version = forced_flash
+    config.attention_config.flash_attn_version, config.attention_config.backend = forced_flash, forced_backend
     with find("vllm.config:set_current_vllm_config")(config):
         yield
 

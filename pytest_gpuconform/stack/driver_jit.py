@@ -10,11 +10,11 @@ from pytest_gpuconform.errors import Unsupported
 
 
 def compiles(device: Device, library: Path) -> bool:
-    """Whether the best code that `library` has for this board is PTX."""
+    """Whether the driver compiles `library` for this board. PTX that is too new for it fails at once, at no cost."""
     target = device.target
     if target.sm is None:
         return False
-    return best_fit(_images(library), target.sm, parse_version(target.driver_cuda))[0] in ("jit", "ptx-too-new")
+    return best_fit(_images(library), target.sm, parse_version(target.driver_cuda))[0] == "jit"
 
 
 def is_wanted(device: Device) -> bool:

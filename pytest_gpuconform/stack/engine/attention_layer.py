@@ -2,101 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
-import math
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
-from pytest_gpuconform.errors import Unavailable
 from pytest_gpuconform.oracles.attention import problems
 from pytest_gpuconform.oracles.attention_shapes import Operands, Shape
-from pytest_gpuconform.stack.engine import choices, context
-from pytest_gpuconform.stack.probing import call, find, find_optional
+from pytest_gpuconform.oracles.inputs import dtype_of
+from pytest_gpuconform.stack.attention_choices import backend_named, refusals
+from pytest_gpuconform.stack.engine import choices, context, served
+from pytest_gpuconform.stack.probing import call, find
 
-_NAME = "model.layers.0.self_attn.attn"
+SELECTED = "selected"  # In place of a back end's name: whichever vLLM picks.
 _LAYER = ("vllm.model_executor.layers.attention:Attention", "vllm.attention:Attention")
 _VISION_LAYER = ("vllm.model_executor.layers.attention.mm_encoder_attention:MMEncoderAttention",)
-_UTILS = "vllm.v1.attention.backends.utils"
-_CACHE = "vllm.v1.kv_cache_interface"
+
+Attend = Callable[[Operands], "torch.Tensor"]
 
 
-class AttentionLayer:
-    """Takes the operands of a "prefill" shape, whose sequences each get pages of their own."""
-
-    def __init__(self, device: Device, config: Any, shape: Shape, layer: Any) -> None:
-        self._device, self._config, self._layer = device, config, layer
-        self._lengths = [keys for _, keys in shape.lengths]
-        backend, spec = layer.get_attn_backend(), _cache_spec(config, shape, layer)
-        self._page_size: int = spec.block_size
-        # Interleaved, so that no sequence's pages are adjacent. As in an engine, page 0 holds nothing.
-        pages = len(self._lengths) * math.ceil(context.MOST_TOKENS / self._page_size)
-        self._table = torch.arange(1, pages + 1, dtype=torch.int32).reshape(-1, len(self._lengths)).T.contiguous()
-        cache = device.put(_empty_cache(config, backend, spec, pages + 1))
-        layer.kv_cache = [cache] if isinstance(layer.kv_cache, list) else cache
-        self._builder = call(backend.get_builder_cls(), spec, [_NAME], config, cache.device)
-
-    def prefill(self, operands: Operands) -> torch.Tensor:
-        return self._step(operands.q, operands.k, operands.v, self._lengths)
-
-    def decode(self, operands: Operands, prefilled: torch.Tensor) -> torch.Tensor:
-        """`prefilled`, with each sequence's last token computed again as a decode step over the cache."""
-        last = [end - 1 for end in itertools.accumulate(self._lengths)]
-        decoded = self._step(operands.q[last], operands.k[last], operands.v[last], [1] * len(last))
-        self._device.settle()
-        return prefilled.cpu().index_copy(0, torch.tensor(last), decoded.cpu())
-
-    def _step(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, new: list[int]) -> torch.Tensor:
-        common = self._describe(new)
-        metadata = {_NAME: self._builder.build(0, common)}
-        forward = find("vllm.forward_context:set_forward_context")
-        with call(forward, metadata, self._config, slot_mapping={_NAME: common.slot_mapping}), torch.inference_mode():
-            return self._layer(*(self._device.put(part.flatten(1)) for part in (q, k, v))).view(q.shape)
-
-    def _describe(self, new: list[int]) -> Any:
-        """A batch in which the last `new` tokens of each sequence are the queries."""
-        slots = []
-        for row, length, count in zip(self._table, self._lengths, new, strict=True):
-            positions = torch.arange(length - count, length)
-            slots.append(row[positions // self._page_size].long() * self._page_size + positions % self._page_size)
-        starts = torch.tensor([0, *itertools.accumulate(new)], dtype=torch.int32)
-        lengths = torch.tensor(self._lengths, dtype=torch.int32)
-        return call(
-            find("vllm.v1.attention.backend:CommonAttentionMetadata", f"{_UTILS}:CommonAttentionMetadata"),
-            query_start_loc=self._device.put(starts),
-            query_start_loc_cpu=starts,
-            seq_lens=self._device.put(lengths),
-            seq_lens_cpu=lengths,
-            seq_lens_cpu_upper_bound=lengths,
-            num_computed_tokens_cpu=lengths - starts.diff(),
-            num_reqs=len(new),
-            num_actual_tokens=sum(new),
-            max_query_len=max(new),
-            max_seq_len=max(self._lengths),
-            block_table_tensor=self._device.put(self._table),
-            slot_mapping=self._device.put(torch.cat(slots)),
-        )
-
-
-def expect_attention(device: Device, shape: Shape, role: str) -> None:
-    """Checks a prefill and a decode step of a decoder's layer. The back end is recorded under `role` first."""
-    heads = {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads, "head_dim": shape.head}
-    with context.configured(device, shape.dtype, hidden_size=shape.heads * shape.head, **heads) as config:
-        with context.loading(device, config):
-            built = find(*_LAYER)(
-                shape.heads, shape.head, shape.scale, shape.kv_heads, cache_config=config.cache_config, prefix=_NAME
-            )
-        backend = choices.attention_backend(built)
-        context.record(device, role, backend)
-        try:
-            call(built.process_weights_after_loading, act_dtype=config.model_config.dtype)
-            layer = AttentionLayer(device, config, shape, built)
-        except (AttributeError, TypeError) as error:
-            raise Unavailable(f"this vLLM sets up {backend} in a way that the suite does not know: {error}") from error
+def expect_attention(device: Device, shape: Shape, role: str, backend: str = SELECTED) -> None:
+    """Checks a decoder's layer over prefills and decodes of whole sequences."""
+    with decoder(device, shape, role, backend) as attend:
         for problem in problems(shape):
-            prefilled = layer.prefill(problem.operands)
-            device.expect(prefilled, problem.compare)
-            device.expect(layer.decode(problem.operands, prefilled), problem.compare)
+            device.expect(attend(problem.operands), problem.compare)
 
 
 def expect_vision_attention(device: Device, shape: Shape, role: str) -> None:
@@ -113,33 +43,67 @@ def expect_vision_attention(device: Device, shape: Shape, role: str) -> None:
             device.expect(out.reshape(operands.q.shape), problem.compare)
 
 
-def _cache_spec(config: Any, shape: Shape, layer: Any) -> Any:
-    if settle_block_size := find_optional("vllm.platforms:current_platform.update_block_size_for_backend"):
-        settle_block_size(config)
-    spec = call(
-        find(f"{_CACHE}:FullAttentionSpec", f"{_CACHE}:AttentionSpec"),
-        block_size=config.cache_config.block_size,
-        num_kv_heads=shape.kv_heads,
-        head_size=shape.head,
-        dtype=config.model_config.dtype,
-        use_mla=False,
-    )
-    customize = getattr(layer.get_attn_backend(), "customize_spec", None)
-    return customize(spec) if customize else spec
+@contextlib.contextmanager
+def decoder(device: Device, shape: Shape, role: str, backend: str) -> Iterator[Attend]:
+    """What serves the operands of a packed shape. vLLM's choice is recorded under `role` first."""
+    lengths = [keys for _, keys in shape.lengths]
+    heads = {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads, "head_dim": shape.head}
+    heads["hidden_size"] = shape.heads * shape.head
+    with configured(device, shape.dtype, lengths, backend, fp8=bool(shape.fp8), **heads) as config:
+        sinks = device.output(shape.heads, dtype=config.model_config.dtype) if shape.sinks else None
+        options = {"sinks": sinks} if shape.sinks else {}
+        options |= {"per_layer_sliding_window": shape.window or None, "cache_config": config.cache_config}
+        with context.loading(device, config):
+            layer = find(*_LAYER)(shape.heads, shape.head, shape.scale, shape.kv_heads, prefix=served.NAME, **options)
+        name = record(device, role, layer, backend)
+        runner = None
+
+        def attend(operands: Operands) -> torch.Tensor:
+            nonlocal runner
+            if runner is None:  # Back ends copy scales and sinks once, as they are set up.
+                with served.known_setup(name):
+                    _load(layer, sinks, operands)
+                    runner = served.PagedRunner(device, config, layer, lengths)
+            parts = _values(operands)
+            out = runner.serve(lambda rows: layer(*(device.put(part[rows].flatten(1)) for part in parts)))
+            return out.view(operands.q.shape)
+
+        yield attend
 
 
-def _empty_cache(config: Any, backend: Any, spec: Any, pages: int) -> torch.Tensor:
-    """On the CPU, with the strides that the engine would give it."""
-    if hasattr(backend, "get_kv_cache_shape"):
-        size = backend.get_kv_cache_shape(pages, spec.block_size, spec.num_kv_heads, spec.head_size)
-        try:
-            order = list(backend.get_kv_cache_stride_order())
-        except (AttributeError, NotImplementedError):
-            order = list(range(len(size)))
-        stored = torch.zeros([size[axis] for axis in order], dtype=spec.dtype)
-        return stored.permute([order.index(axis) for axis in range(len(order))])
-    names = [layout.name for layout in find(f"{_UTILS}:get_supported_kv_cache_layouts")([backend])]
-    layout = find(f"{_UTILS}:resolve_kv_cache_layout")(config, [names])
-    size = find(f"{_CACHE}:compute_layer_kv_cache_shape_bytes")(spec, pages)
-    _, *strides = find(f"{_CACHE}:compute_layout_strides")(spec, pages, 1, layout)
-    return torch.zeros(math.prod(size), dtype=torch.int8).as_strided(size, strides).view(spec.dtype)
+@contextlib.contextmanager
+def configured(
+    device: Device, dtype: str, lengths: list[int], backend: str, *, fp8: bool, **overrides: Any
+) -> Iterator[Any]:
+    """The engine's configuration for serving these sequences. vLLM's refusal of it is `Unsupported`."""
+    settings = served.limits(lengths) | ({"kv_cache_dtype": "fp8"} if fp8 else {})
+    if backend != SELECTED:
+        settings["attention_backend"] = backend_named(backend).name
+    overrides["max_position_embeddings"] = settings["max_model_len"]
+    with refusals(), context.configured(device, dtype, settings=settings, **overrides) as config:
+        yield config
+
+
+def record(device: Device, role: str, layer: Any, backend: str) -> str:
+    """The name of the layer's back end. A forced one is no choice of vLLM's, so it is not kept as one."""
+    name = choices.attention_backend(layer)
+    if backend == SELECTED:
+        context.record(device, role, name)
+    else:
+        context.require_runnable(device, name)
+    return name
+
+
+def _load(layer: Any, sinks: torch.Tensor | None, operands: Operands) -> None:
+    if sinks is not None:
+        sinks.copy_(operands.sinks)
+    call(layer.process_weights_after_loading, act_dtype=operands.out.dtype)
+    if operands.k_descale is not None and operands.v_descale is not None:
+        served.set_cache_scales(layer, k=float(operands.k_descale), v=float(operands.v_descale))
+
+
+def _values(operands: Operands) -> list[torch.Tensor]:
+    """In the working dtype: the layer quantizes for itself, and loses nothing on these."""
+    stored = ((operands.q, operands.q_descale), (operands.k, operands.k_descale), (operands.v, operands.v_descale))
+    dtype = dtype_of(operands.shape.dtype)
+    return [part if scale is None else part.to(dtype) * float(scale) for part, scale in stored]
