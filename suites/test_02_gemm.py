@@ -6,7 +6,7 @@ from pytest_gpuconform.marks import case, check, sweep
 from pytest_gpuconform.oracles import gemm
 from pytest_gpuconform.stack import blas
 
-pytestmark = check(stage="gemm")
+pytestmark = check(stage="gemm", features=("bf16",))
 
 DTYPES = ("fp16", "bf16", "fp32")
 # A matrix-vector product, sizes that no tensor core divides, whole tiles, and a K so long that cuBLAS splits it.

@@ -11,10 +11,7 @@ from pytest_gpuconform.oracles.attention import problems
 from pytest_gpuconform.oracles.attention_shapes import Shape
 from pytest_gpuconform.stack import attention, attention_choices, ops, scaled_mm
 
-pytestmark = check(stage="gemm", level="full")
-
-FP8 = {"needs": ("vllm", "fp8"), "affects": "FP8 models", "family": "cutlass_fp8_per_tensor"}
-BLOCK_FP8 = {"needs": ("vllm", "fp8"), "affects": "block-FP8 models", "family": "cutlass_fp8_blockwise"}
+pytestmark = check(stage="gemm", level="full", features=("bf16",))
 
 
 # Many tiles, and a K so long that it is split between blocks, which then have to agree.
@@ -44,14 +41,14 @@ def test_repeated_rms_norm(device: Device) -> None:
 @check(stage="scaled_mm")
 @sweep(
     [
-        case(scaling="token_channel").where(**FP8, engine_path=engine_check("fp8")),
-        case(scaling="block").where(**BLOCK_FP8, engine_path=engine_check("fp8_block")),
+        case(scaling="token_channel").where(**scaled_mm.FP8),
+        case(scaling="block").where(**scaled_mm.BLOCK_FP8),
     ]
 )
 def test_repeated_fp8(device: Device, scaling: str) -> None:
     product = gemm.exact(132, 2048, 1024, "bf16", operands="fp8", scaling=scaling)
-    operands = scaled_mm.operands(device, product)
-    expect_every_run(device, lambda: scaled_mm.cutlass(operands), product.compare)
+    with scaled_mm.on_cutlass(device, product) as operands:
+        expect_every_run(device, lambda: scaled_mm.cutlass(operands), product.compare)
 
 
 @check(stage="attention", needs=("vllm",), engine_path=engine_check())

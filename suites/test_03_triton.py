@@ -7,13 +7,13 @@ from pytest_gpuconform.oracles import gemm, layers, tensor
 from pytest_gpuconform.oracles.inputs import dtype_of
 from pytest_gpuconform.stack import triton_launch
 
-pytestmark = check(stage="triton", needs=("triton",))
+pytestmark = check(stage="triton", needs=("triton",), features=("bf16",))
 
 SIZE = 100_003
 
 
 def in_fp8(point: Case) -> Case:
-    return point.where(needs=("triton", "fp8"), affects="FP8 models")
+    return point.where(needs=("triton", "fp8"), affects="FP8 models", features=("fp8",))
 
 
 @sweep([case("quick", dtype="fp16"), case(dtype="bf16"), case(dtype="fp32")])

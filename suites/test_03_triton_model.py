@@ -9,7 +9,7 @@ from pytest_gpuconform.models.cases import model_sweep, working_dtype
 from pytest_gpuconform.oracles.attention_rotary import rotation
 from pytest_gpuconform.stack import attention
 
-pytestmark = check(stage="triton", needs=("vllm", "triton"), for_model=True)
+pytestmark = check(stage="triton", needs=("vllm", "triton"), for_model=True, features=("vision",))
 
 PATCHES = 257
 ROTARY_ENCODERS = ("Qwen", "Glm", "Ernie", "Keye", "Dots")  # CLIP and SigLIP encoders add their positions instead.

@@ -5,7 +5,9 @@ from pytest_gpuconform.marks import case, check, sweep
 from pytest_gpuconform.oracles.attention_rotary import rotation
 from pytest_gpuconform.stack import attention
 
-pytestmark = check(stage="triton", needs=("vllm", "triton"), affects="vision models such as Qwen2.5-VL")
+pytestmark = check(
+    stage="triton", needs=("vllm", "triton"), affects="vision models such as Qwen2.5-VL", features=("vision",)
+)
 
 
 @sweep(

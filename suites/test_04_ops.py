@@ -5,7 +5,7 @@ from pytest_gpuconform.marks import case, check, engine_check, sweep
 from pytest_gpuconform.oracles import layers
 from pytest_gpuconform.stack import ops
 
-pytestmark = check(stage="ops", needs=("vllm",), engine_path=engine_check())
+pytestmark = check(stage="ops", needs=("vllm",), engine_path=engine_check(), features=("bf16",))
 
 DTYPES = ("fp16", "bf16")
 
@@ -52,7 +52,9 @@ def test_fused_add_rms_norm(device: Device, tokens: int, hidden: int, dtype: str
             for dtype in DTYPES
         ),
         *(
-            case(name=name, tokens=tokens, width=width, dtype=dtype).where(level=level, affects="GeGLU models (Gemma)")
+            case(name=name, tokens=tokens, width=width, dtype=dtype).where(
+                level=level, affects="GeGLU models (Gemma)", features=()
+            )
             for name in ("gelu", "gelu_tanh")
             for level, tokens, width in (("standard", 7, 3072), ("full", 5, 1027), ("full", 129, 2048))
             for dtype in DTYPES
@@ -106,7 +108,14 @@ def test_cache_write(device: Device, tokens: int, kv_heads: int, head: int, dtyp
     device.expect(ops.write_cache(cache, new, slots, scales), problem.compare)
 
 
-@check(level="full", needs=("vllm", "fp8"), affects="FP8 KV caches", family="reshape_and_cache_flash", engine_path=None)
+@check(
+    level="full",
+    needs=("vllm", "fp8"),
+    affects="FP8 KV caches",
+    family="reshape_and_cache_flash",
+    engine_path=None,
+    features=("fp8-kv",),
+)
 @sweep(case(tokens=t, kv_heads=h, head=head, dtype=dtype) for t, h, head in CACHE_SHAPES for dtype in DTYPES)
 def test_fp8_cache_write(device: Device, tokens: int, kv_heads: int, head: int, dtype: str) -> None:
     problem = layers.cache_write(tokens, kv_heads, head, dtype, fp8=True)

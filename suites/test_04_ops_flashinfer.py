@@ -17,6 +17,7 @@ def expect_fair_samples(device: Device, problem: Sampling) -> None:
     device.expect(torch.stack([flashinfer.sample(logits, k, p) for _ in range(DRAWS)]), problem.compare)
 
 
+@check(features=("bf16",))
 def test_default_sampler(device: Device) -> None:
     flashinfer.offer_default_sampler(device)
     for keep in ("topp", "both"):

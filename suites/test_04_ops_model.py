@@ -9,7 +9,7 @@ from pytest_gpuconform.models.cases import ENGINE_CHECK, model_sweep, working_dt
 from pytest_gpuconform.oracles.moe import mixture, routing
 from pytest_gpuconform.stack import moe
 
-pytestmark = check(stage="ops", needs=("vllm",), for_model=True, engine_path=ENGINE_CHECK)
+pytestmark = check(stage="ops", needs=("vllm",), for_model=True, engine_path=ENGINE_CHECK, features=("moe",))
 
 TOKENS = 33
 LARGEST_EXPERT = 1 << 24  # Elements of one weight. Beyond it the FP64 reference would not fit a small host.

@@ -3,9 +3,16 @@
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.marks import case, check, engine_check, sweep
 from pytest_gpuconform.oracles.moe import mixture, routing
-from pytest_gpuconform.stack import moe
+from pytest_gpuconform.stack import moe, selection
+from pytest_gpuconform.stack.selection import Layers
 
-pytestmark = check(stage="ops", needs=("vllm",), affects="mixture-of-experts models", engine_path=engine_check("moe"))
+pytestmark = check(
+    stage="ops",
+    needs=("vllm",),
+    affects="mixture-of-experts models",
+    engine_path=engine_check("moe"),
+    features=("moe",),
+)
 
 
 # A power of two takes one fused kernel; 60 experts take a softmax and then a top-k.
@@ -39,5 +46,6 @@ def test_moe_topk(device: Device, tokens: int, experts: int, topk: int, renormal
 )
 def test_fused_moe(device: Device, tokens: int, experts: int, topk: int, hidden: int, inner: int, dtype: str) -> None:
     problem = mixture(tokens, experts, topk, hidden, inner, dtype)
-    out = moe.experts(*map(device.put, (problem.x, problem.gate_up, problem.down, problem.weights, problem.ids)))
-    device.expect(out, problem.compare)
+    with selection.calling(device, "Triton", Layers("16bit", experts=True)):
+        out = moe.experts(*map(device.put, (problem.x, problem.gate_up, problem.down, problem.weights, problem.ids)))
+        device.expect(out, problem.compare)

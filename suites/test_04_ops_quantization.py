@@ -18,7 +18,7 @@ def shapes(odd_size: int, **params: Parameter) -> list[Case]:
     ]
 
 
-@check(needs=("vllm", "fp8"), affects="FP8 models", engine_path=engine_check("fp8"))
+@check(needs=("vllm", "fp8"), affects="FP8 models", engine_path=engine_check("fp8"), features=("fp8",))
 @sweep(point for scaling in ("static", "tensor", "token") for point in shapes(1027, scaling=scaling))
 def test_fp8(device: Device, scaling: str, tokens: int, hidden: int, dtype: str) -> None:
     problem = quantization.activations("fp8", scaling, tokens, hidden, dtype)
@@ -28,7 +28,9 @@ def test_fp8(device: Device, scaling: str, tokens: int, hidden: int, dtype: str)
     device.expect(values, problem.compare)
 
 
-@check(needs=("vllm", "fp8"), affects="block-FP8 models", engine_path=engine_check("fp8_block"))
+@check(
+    needs=("vllm", "fp8"), affects="block-FP8 models", engine_path=engine_check("fp8_block"), features=("fp8-block",)
+)
 @sweep(shapes(384))
 def test_fp8_groups(device: Device, tokens: int, hidden: int, dtype: str) -> None:
     problem = quantization.activations("fp8", "group", tokens, hidden, dtype)
@@ -37,7 +39,16 @@ def test_fp8_groups(device: Device, tokens: int, hidden: int, dtype: str) -> Non
     device.expect(values, problem.compare)
 
 
-@check(needs=("vllm", "int8"), affects="INT8 models")
+@check(level="full", needs=("vllm", "fp8"), affects="block-FP8 models served by DeepGEMM", features=("fp8-block",))
+@sweep(case(tokens=tokens, hidden=hidden, dtype="bf16") for tokens, hidden in ((1, 7168), (33, 1024), (258, 384)))
+def test_fp8_deep_gemm_groups(device: Device, tokens: int, hidden: int, dtype: str) -> None:
+    problem = quantization.power_of_two_groups(tokens, hidden, dtype)
+    values, scales = quantize.fp8_for_deep_gemm(device.put(problem.x), quantization.GROUP)
+    device.expect(scales, problem.compare_scale)
+    device.expect(values, problem.compare)
+
+
+@check(needs=("vllm", "int8"), affects="INT8 models", features=("int8",))
 @sweep(point for scaling in ("static", "token") for point in shapes(1027, scaling=scaling))
 def test_int8(device: Device, scaling: str, tokens: int, hidden: int, dtype: str) -> None:
     problem = quantization.activations("int8", scaling, tokens, hidden, dtype)
@@ -47,7 +58,7 @@ def test_int8(device: Device, scaling: str, tokens: int, hidden: int, dtype: str
     device.expect(values, problem.compare)
 
 
-@check(needs=("vllm", "fp4"), affects="NVFP4 models", family="nvfp4_quant")
+@check(needs=("vllm", "fp4"), affects="NVFP4 models", family="nvfp4_quant", features=("nvfp4",))
 @sweep(shapes(1040))
 def test_nvfp4(device: Device, tokens: int, hidden: int, dtype: str) -> None:
     problem = quantization.nvfp4(tokens, hidden, dtype)

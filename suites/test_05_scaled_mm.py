@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
-from pytest_gpuconform.marks import Case, case, check, engine_check, sweep
+from pytest_gpuconform.marks import Case, case, check, sweep
 from pytest_gpuconform.oracles import gemm
 from pytest_gpuconform.oracles.inputs import Seeded
 from pytest_gpuconform.results.record import Level
@@ -14,16 +14,7 @@ from pytest_gpuconform.stack import scaled_mm
 
 pytestmark = check(stage="scaled_mm")
 
-FP8 = check(
-    needs=("vllm", "fp8"), affects="FP8 models", family="cutlass_fp8_per_tensor", engine_path=engine_check("fp8")
-)
-BLOCK_FP8 = check(
-    needs=("vllm", "fp8"),
-    affects="block-FP8 models",
-    family="cutlass_fp8_blockwise",
-    engine_path=engine_check("fp8_block"),
-)
-INT8 = check(needs=("vllm", "int8"), affects="INT8 models", family="cutlass_int8")
+FP8, BLOCK_FP8, INT8 = check(**scaled_mm.FP8), check(**scaled_mm.BLOCK_FP8), check(**scaled_mm.INT8)
 
 DTYPES = ("fp16", "bf16")
 SCALINGS = ("tensor", "token", "channel", "token_channel")
@@ -49,13 +40,20 @@ def shapes(level: Level, rows: tuple[int, ...], sizes: tuple[tuple[int, int], ..
         yield from (case(level, m=m, n=n, k=k, scaling="token_channel", bias=True, dtype="fp16") for m in rows)
 
 
+def expect_product(device: Device, product: gemm.Product) -> None:
+    with scaled_mm.on_cutlass(device, product) as given:
+        device.expect(scaled_mm.cutlass(given), product.compare)
+
+
 SWEEP = [
     case("quick", m=17, n=272, k=528, scaling="token_channel", bias=True, dtype="fp16"),
     *epilogues("standard", (17,), SCALINGS),
-    *epilogues("standard", ROWS, ("tensor", "token_channel")),
-    *shapes("standard", (3, 130), EDGES),
-    *shapes("standard", (1, 48, 300), LAYERS),
+    *shapes("standard", ROWS, ((272, 528),)),
+    *shapes("standard", (3, 130), EDGES[::3]),
+    *shapes("standard", (1, 48, 300), LAYERS[:1]),
     *epilogues("full", ROWS, SCALINGS),
+    *shapes("full", (3, 130), EDGES),
+    *shapes("full", (48, 300), LAYERS),
     *shapes("full", ALL_ROWS, EDGES + LAYERS),
     *shapes("full", (*ROWS, 2049), MORE_LAYERS),
 ]
@@ -65,7 +63,7 @@ SWEEP = [
 @sweep(SWEEP)
 def test_fp8(device: Device, m: int, n: int, k: int, scaling: str, bias: bool, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype, operands="fp8", scaling=scaling, bias=bias)
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
+    expect_product(device, product)
 
 
 @BLOCK_FP8
@@ -74,7 +72,7 @@ def test_fp8(device: Device, m: int, n: int, k: int, scaling: str, bias: bool, d
         case("quick", m=16, n=256, k=512, dtype="bf16"),
         *(case(m=m, n=384, k=640, dtype=dtype) for m in ROWS for dtype in DTYPES),
         # The layer on which a GB10 answered "Error Internal", at every M of the report.
-        *(case(m=m, n=16384, k=5120, dtype="bf16") for m in ALL_ROWS),
+        *(case(None if m in (1, 16, 257) else "full", m=m, n=16384, k=5120, dtype="bf16") for m in ALL_ROWS),
         *(
             case("full", m=m, n=n, k=k, dtype=dtype)
             for n, k in ((128, 256), (7168, 2048), (5120, 17408))
@@ -85,7 +83,7 @@ def test_fp8(device: Device, m: int, n: int, k: int, scaling: str, bias: bool, d
 )
 def test_fp8_blockwise(device: Device, m: int, n: int, k: int, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype, operands="fp8", scaling="block")
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
+    expect_product(device, product)
 
 
 @check(
@@ -93,18 +91,19 @@ def test_fp8_blockwise(device: Device, m: int, n: int, k: int, dtype: str) -> No
     needs=("vllm", "fp8"),
     affects="block-FP8 models with a layer whose N is not a multiple of 128 (DeepSeek-V3)",
     family="cutlass_fp8_blockwise",
+    features=("fp8-block",),
 )
 @sweep(case(m=m, n=n, k=7168, dtype="bf16") for n in (576, 2112) for m in ROWS)
 def test_fp8_partial_block(device: Device, m: int, n: int, k: int, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype, operands="fp8", scaling="block")
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
+    expect_product(device, product)
 
 
 @INT8
 @sweep(SWEEP)
 def test_int8(device: Device, m: int, n: int, k: int, scaling: str, bias: bool, dtype: str) -> None:
     product = gemm.exact(m, n, k, dtype, operands="int8", scaling=scaling, bias=bias)
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
+    expect_product(device, product)
 
 
 @INT8
@@ -112,7 +111,7 @@ def test_int8(device: Device, m: int, n: int, k: int, scaling: str, bias: bool, 
 def test_int8_zero_points(device: Device, m: int, bias: bool, dtype: str) -> None:
     product = gemm.exact(m, 272, 528, dtype, operands="int8", scaling="token_channel", bias=bias)
     # Only the symmetric op says so where a build has no INT8 for this board.
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
+    expect_product(device, product)
     zero_points = Seeded("zero points", m).integers(-100, 100, m, 1).int()
     given = scaled_mm.operands(device, replace(product, a=(product.a + zero_points).to(torch.int8)))
     column_sums = device.put(product.w.sum(dim=1, dtype=torch.int32))
@@ -126,18 +125,18 @@ PRECISION = [case(m=m, dtype=dtype) for m in (4, 132) for dtype in DTYPES]
 @sweep(PRECISION)
 def test_fp8_precision(device: Device, m: int, dtype: str) -> None:
     product = gemm.rounded(m, 384, 256, dtype, operands="fp8", scaling="token_channel")
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
+    expect_product(device, product)
 
 
 @BLOCK_FP8
 @sweep(PRECISION)
 def test_fp8_blockwise_precision(device: Device, m: int, dtype: str) -> None:
     product = gemm.rounded(m, 384, 256, dtype, operands="fp8", scaling="block")
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
+    expect_product(device, product)
 
 
 @INT8
 @sweep(PRECISION)
 def test_int8_precision(device: Device, m: int, dtype: str) -> None:
     product = gemm.rounded(m, 384, 256, dtype, operands="int8", scaling="token_channel")
-    device.expect(scaled_mm.cutlass(scaled_mm.operands(device, product)), product.compare)
+    expect_product(device, product)

@@ -6,11 +6,11 @@ import functools
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
-from pytest_gpuconform.marks import case, check, engine_check, sweep
+from pytest_gpuconform.marks import case, check, sweep
 from pytest_gpuconform.oracles import gemm, layers, tensor
 from pytest_gpuconform.stack import graphs, ops, scaled_mm, triton_launch
 
-pytestmark = check(stage="graph", needs=("gpu",))
+pytestmark = check(stage="graph", needs=("gpu",), features=("bf16",))
 
 SIZE = 100_003
 REPLAYS = (1, 2)  # Variants of the inputs. Capture sees variant 0.
@@ -95,36 +95,28 @@ def test_fused_add_rms_norm(device: Device, dtype: str) -> None:
         *(
             case(operands="fp8", scaling="tensor", m=17, n=272, k=528, replays=replays).where(
                 level=level,
-                needs=("vllm", "fp8"),
-                affects="FP8 models",
-                family="cutlass_fp8_per_tensor",
-                engine_path=engine_check("fp8"),
+                **scaled_mm.FP8,
                 after="suites/test_05_scaled_mm.py::test_fp8[m17-n272-k528-tensor-nobias-bf16]",
             )
             for level, replays in (("standard", 2), ("full", 200))
         ),
         *(
             case(operands="fp8", scaling="block", m=m, n=384, k=640, replays=2).where(
-                needs=("vllm", "fp8"),
-                affects="block-FP8 models",
-                family="cutlass_fp8_blockwise",
-                engine_path=engine_check("fp8_block"),
+                **scaled_mm.BLOCK_FP8,
                 after=f"suites/test_05_scaled_mm.py::test_fp8_blockwise[m{m}-n384-k640-bf16]",
             )
             for m in (1, 129)
         ),
         case("full", operands="int8", scaling="token_channel", m=17, n=272, k=528, replays=2).where(
-            needs=("vllm", "int8", "bf16"),
-            affects="INT8 models",
-            family="cutlass_int8",
+            **scaled_mm.INT8 | {"needs": ("vllm", "int8", "bf16")},
             after="suites/test_05_scaled_mm.py::test_int8[m17-n272-k528-token_channel-nobias-bf16]",
         ),
     ]
 )
 def test_scaled_mm(device: Device, operands: str, scaling: str, m: int, n: int, k: int, replays: int) -> None:
-    given = scaled_mm.operands(device, gemm.exact(m, n, k, "bf16", operands=operands, scaling=scaling))
-    replay = graphs.capture(device, lambda: scaled_mm.cutlass(given))
-    for variant in range(1, replays + 1):
-        product = gemm.exact(m, n, k, "bf16", operands=operands, scaling=scaling, variant=variant)
-        given.refill(scaled_mm.operands(device, product))
-        device.expect(replay(), product.compare)
+    with scaled_mm.on_cutlass(device, gemm.exact(m, n, k, "bf16", operands=operands, scaling=scaling)) as given:
+        replay = graphs.capture(device, lambda: scaled_mm.cutlass(given))
+        for variant in range(1, replays + 1):
+            product = gemm.exact(m, n, k, "bf16", operands=operands, scaling=scaling, variant=variant)
+            given.refill(scaled_mm.operands(device, product))
+            device.expect(replay(), product.compare)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
-from pytest_gpuconform.marks import case, check, engine_check, sweep
+from pytest_gpuconform.marks import case, check, sweep
 from pytest_gpuconform.oracles import gemm, layers
 from pytest_gpuconform.stack import graphs, nvfp4, scaled_mm
 
-pytestmark = check(stage="graph")
+pytestmark = check(stage="graph", features=("bf16",))
 
 VARIANTS = (0, 1)  # The second call reuses the compiled code, with other inputs.
 
@@ -82,21 +82,18 @@ def test_rms_norm_captured(device: Device) -> None:
 
 
 @check(
-    needs=("vllm", "fp8"),
-    affects="block-FP8 models",
-    family="cutlass_fp8_blockwise",
-    engine_path=engine_check("fp8_block"),
+    **scaled_mm.BLOCK_FP8,
     after="suites/test_05_scaled_mm.py::test_fp8_blockwise[m16-n256-k512-bf16]",
 )
 def test_fp8_blockwise(device: Device) -> None:
     """The compiler must hand the op its column-major scales as they are."""
     product = gemm.exact(16, 384, 640, "bf16", operands="fp8", scaling="block")
-    given = scaled_mm.operands(device, product)
-    scaled_mm.cutlass(given)
-    device.expect(graphs.compiled(device, scaled_mm.cutlass_traceable)(given), product.compare)
+    with scaled_mm.on_cutlass(device, product) as given:
+        scaled_mm.cutlass(given)
+        device.expect(graphs.compiled(device, scaled_mm.cutlass_traceable)(given), product.compare)
 
 
-@check(level="full", needs=("vllm", "fp4"), affects="NVFP4 models", family="nvfp4")
+@check(level="full", needs=("vllm", "fp4"), affects="NVFP4 models", family="nvfp4", features=("nvfp4",))
 @sweep(
     case(k=k).where(after=f"suites/test_05_scaled_mm_families.py::test_nvfp4_layer[m130-k{k}-bf16]") for k in (576, 528)
 )
@@ -105,6 +102,7 @@ def test_nvfp4_layer(device: Device, k: int) -> None:
     product = gemm.exact(130, 288, k, "bf16", operands="int8", scaling="nvfp4")
     compiled = graphs.compiled(device, nvfp4.layer(device, product))
     x = device.put(product.a_scale.apply(product.a).to(product.dtype))
-    compiled(x)
-    nvfp4.dirty_free_memory(device)
-    device.expect(compiled(x), product.compare)
+    with nvfp4.on_cutlass(device):
+        compiled(x)
+        nvfp4.dirty_free_memory(device)
+        device.expect(compiled(x), product.compare)

@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.detection.faults import DEVICE_ERRORS, Fault
 from benchmarks.detection.kernels import KERNELS, Kernel
 from pytest_gpuconform.device import Device
-from pytest_gpuconform.stack import attention_choices, environment, flashinfer
+from pytest_gpuconform.stack import attention_choices, environment, flashinfer, selection
 
 
 class Injector:
@@ -30,7 +30,7 @@ class Injector:
         Device.settle = lambda _: DEVICE_ERRORS.read()
         environment.import_stack = lambda **_: importlib.import_module("torch")
         attention_choices.offer_flash = flashinfer.offer_default_sampler = flashinfer.compile_sampler = lambda *_: None
-        attention_choices.offer_flash_quickly = lambda *_: contextlib.nullcontext()
+        attention_choices.offer_flash_quickly = selection.calling = lambda *_, **__: contextlib.nullcontext()
 
     def inject(self, faults: Iterable[Fault], *, compare: bool = False) -> None:
         self._faults = {fault.kernel: fault for fault in faults}

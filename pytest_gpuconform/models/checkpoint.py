@@ -14,6 +14,7 @@ _FINEST_GROUP = 128  # Of the scales in `gemm.exact`, NVFP4 aside.
 _WEIGHT_RANGE = 4  # Weights from -4 to 3 leave room for zero points from 4 to 12 in four bits.
 _GLOBAL_SCALE = 64.0
 _LARGEST_FP4 = 6.0
+_E8M0_BIAS = 127
 # A layer divides activations by a scale such as 1/448, which FP32 rounds. Over the at most 2048 units of an exact sum
 # that leaves less than 2**-11 of a unit, and any real fault is off by a whole one.
 _RESIDUE = 2.0**-8
@@ -39,17 +40,24 @@ class Layer:
 def layer(quantization: Quantization, m: int, n: int, k: int, dtype: str) -> Layer:
     reach = _WEIGHT_RANGE if quantization.kind == "wna16" else 1
     product = gemm.exact(m, n, k, dtype, operands="int8", scaling=_scaling(quantization), weight_range=reach)
-    scales = _scales(product, quantization.scale_block)
+    scales, smallest_input = _scales(product, quantization.scale_block), float(product.a_scale.values.min())
+    return Layer(product, stored(quantization, product.w, scales, product.dtype, smallest_input))
+
+
+def stored(
+    quantization: Quantization, w: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype, smallest_input: float
+) -> dict[str, torch.Tensor]:
+    """int8 weights from -4 to 4 and their scales. Static scales keep powers of two from `smallest_input` up exact."""
     if quantization.kind == "wna16":
-        return Layer(product, _integer_tensors(quantization, product.w, scales.to(product.dtype)))
+        return _integer_tensors(quantization, w, scales.to(dtype))
     if quantization.kind == "nvfp4":
-        return Layer(product, _nvfp4_tensors(product.w, scales))
-    weight = product.w if quantization.kind == "int8" else product.w.half().to(torch.float8_e4m3fn)
+        return _nvfp4_tensors(w, scales, smallest_input)
+    if quantization.method == "mxfp4":
+        return {"weight": packing.pack_fp4(w), "weight_scale": (scales.log2() + _E8M0_BIAS).to(torch.uint8)}
+    weight = w if quantization.kind == "int8" else w.half().to(torch.float8_e4m3fn)
     scales = scales.reshape(1) if quantization.scale_block == (WHOLE_ROW, WHOLE_ROW) else scales
-    input_scale = product.a_scale.values.min().reshape(1)
-    return Layer(
-        product, {"weight": weight, "weight_scale": scales, "weight_scale_inv": scales, "input_scale": input_scale}
-    )
+    input_scale = torch.tensor([smallest_input])
+    return {"weight": weight, "weight_scale": scales, "weight_scale_inv": scales, "input_scale": input_scale}
 
 
 def _scaling(quantization: Quantization) -> str:
@@ -93,11 +101,11 @@ def _integer_tensors(quantization: Quantization, w: torch.Tensor, scales: torch.
     }
 
 
-def _nvfp4_tensors(w: torch.Tensor, scales: torch.Tensor) -> dict[str, torch.Tensor]:
+def _nvfp4_tensors(w: torch.Tensor, scales: torch.Tensor, smallest_input: float) -> dict[str, torch.Tensor]:
     """An activation block's scale is its largest value over 6, times the global scale: a power of two with these."""
     return {
         "weight_packed": packing.pack_fp4(w),
         "weight_scale": (scales * _GLOBAL_SCALE).to(torch.float8_e4m3fn),
         "weight_global_scale": torch.tensor([_GLOBAL_SCALE]),
-        "input_global_scale": torch.tensor([_GLOBAL_SCALE * _LARGEST_FP4]),
+        "input_global_scale": torch.tensor([_LARGEST_FP4 / smallest_input]),
     }

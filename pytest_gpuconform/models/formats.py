@@ -1,9 +1,11 @@
 """The `quantization_config` of the common checkpoint formats, for asking vLLM which kernel it picks for each."""
 
+from dataclasses import replace
 from typing import Any
 
 from pytest_gpuconform.models.config import Section
 from pytest_gpuconform.models.quantization import Quantization, read_quantization
+from pytest_gpuconform.results.record import Feature
 
 
 def _compressed(layout: str, weights: dict[str, Any], inputs: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -30,7 +32,33 @@ CONFIGS: dict[str, dict[str, Any]] = {
         {"dynamic": "local"},
     ),
 }
+_MXFP4 = {"quant_method": "mxfp4"}  # Of gpt-oss, which has it in its experts alone.
+_MXFP4_BLOCK = (1, 32)
+# By format: what people call its models, and the features that it speaks for.
+_USERS: dict[str, tuple[str, tuple[Feature, ...]]] = {
+    "fp8": ("FP8", ("fp8",)),
+    "fp8_static": ("FP8", ("fp8",)),
+    "fp8_channel": ("FP8", ("fp8",)),
+    "fp8_block": ("block-FP8", ("fp8-block",)),
+    "int8": ("INT8", ("int8",)),
+    "awq": ("AWQ", ("awq",)),
+    "gptq": ("GPTQ", ("gptq",)),
+    "w4a16": ("W4A16", ("gptq",)),
+    "nvfp4": ("NVFP4", ("nvfp4",)),
+    "mxfp4": ("MXFP4", ("mxfp4",)),
+    "16bit": ("16-bit", ()),
+}
 
 
 def named(name: str) -> Quantization:
+    if name == "mxfp4":
+        return replace(read_quantization(Section(_MXFP4)), bits=4, scale_block=_MXFP4_BLOCK)
     return read_quantization(Section(CONFIGS[name]))
+
+
+def title(name: str) -> str:
+    return _USERS[name][0]
+
+
+def features(name: str) -> tuple[Feature, ...]:
+    return _USERS[name][1]

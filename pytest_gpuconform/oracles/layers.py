@@ -23,7 +23,7 @@ _FP8_CACHE_SCALES = (0.011, 0.023)  # For keys and for values.
 
 # Each function, and how far it may be off in FP32, relative to its argument: 1 + erf(x) cancels for negative x, and
 # the GPU's tanh instruction is good for 11 bits.
-_ACTIVATIONS: dict[str, tuple[Callable[[torch.Tensor], torch.Tensor], float]] = {
+ACTIVATIONS: dict[str, tuple[Callable[[torch.Tensor], torch.Tensor], float]] = {
     "silu": (lambda x: x * x.sigmoid(), 16 * FP32_STEP),
     "gelu": (lambda x: x * torch.special.ndtr(x), 16 * FP32_STEP),
     "gelu_tanh": (lambda x: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2, 2.0**-11),
@@ -40,6 +40,15 @@ class Norm:
     compare_fused: Oracle  # Of the norm of x + residual.
 
 
+def normed(summands: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The RMS norm in float64, and how far a kernel in the dtype of `weight` may be from it."""
+    rows = summands.double()
+    expected = rows * (rows.square().mean(dim=-1, keepdim=True) + EPSILON).rsqrt() * weight.double()
+    # The root halves the error of the sum, whose additions each round by half a step.
+    in_fp32 = (rows.shape[-1] / 4 + 8) * FP32_STEP * expected.abs()
+    return expected, in_fp32 + rounding_error(expected, weight.dtype, roundings=2)
+
+
 def rms_norm(tokens: int, hidden: int, dtype: str, variant: int = 0) -> Norm:
     """`x` and `residual` lie on a grid on which their sum is exact, so it is the same whether rounded or not."""
     seeded, kind = Seeded("rms_norm", tokens, hidden, variant), dtype_of(dtype)
@@ -49,14 +58,7 @@ def rms_norm(tokens: int, hidden: int, dtype: str, variant: int = 0) -> Norm:
     weight = (1 + seeded.uniform(hidden) / 2).to(kind)
 
     def compare_norm_of(summands: torch.Tensor) -> Oracle:
-        def compare(result: torch.Tensor) -> Measurement:
-            rows = summands.double()
-            expected = rows * (rows.square().mean(dim=-1, keepdim=True) + EPSILON).rsqrt() * weight.double()
-            # The root halves the error of the sum, whose additions each round by half a step.
-            in_fp32 = (hidden / 4 + 8) * FP32_STEP * expected.abs()
-            return within("RMS norm", result, expected, in_fp32 + rounding_error(expected, kind, roundings=2))
-
-        return compare
+        return lambda result: within("RMS norm", result, *normed(summands, weight))
 
     total = x.float() + residual.float()
     assert torch.equal(total.to(kind).float(), total), "the exact sum must be representable"
@@ -65,18 +67,19 @@ def rms_norm(tokens: int, hidden: int, dtype: str, variant: int = 0) -> Norm:
 
 def gated_activation(name: str, tokens: int, width: int, dtype: str, variant: int = 0) -> Problem:
     """`name(gate) * up`, where each row of the input is a gate and then an up projection of this width."""
-    function, function_error = _ACTIVATIONS[name]
     x = (Seeded("activation", tokens, width, variant).normal(tokens, 2 * width) * 2).to(dtype_of(dtype))
+    return Problem(x, lambda result: within(f"{name} and mul", result, *gated(name, x)))
 
-    def compare(result: torch.Tensor) -> Measurement:
-        gate, up = x.double().chunk(2, dim=-1)
-        activated = function(gate)
-        in_fp32 = function_error * gate.abs()
-        first = (in_fp32 + rounding_error(activated.abs() + in_fp32, x.dtype)) * up.abs()
-        expected = activated * up
-        return within(f"{name} and mul", result, expected, first + rounding_error(expected.abs() + first, x.dtype))
 
-    return Problem(x, compare)
+def gated(name: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gated activation in float64, and how far a kernel may be from it."""
+    function, function_error = ACTIVATIONS[name]
+    gate, up = x.double().chunk(2, dim=-1)
+    activated = function(gate)
+    in_fp32 = function_error * gate.abs()
+    first = (in_fp32 + rounding_error(activated.abs() + in_fp32, x.dtype)) * up.abs()
+    expected = activated * up
+    return expected, first + rounding_error(expected.abs() + first, x.dtype)
 
 
 @dataclass(frozen=True)
@@ -90,17 +93,31 @@ class Rotary:
     cos_sin: torch.Tensor  # [positions, rotated]: the cosines, then the sines.
     neox: bool  # Pairs are (i, i + rotated / 2), and otherwise neighbours.
 
+    @property
+    def norm_weights(self) -> torch.Tensor:
+        """[2, head], for a model that normalizes each query and key first."""
+        return (1 + Seeded("head norms").uniform(2, self.qkv.shape[2]) / 2).to(self.qkv.dtype)
+
     def compare(self, result: torch.Tensor) -> Measurement:
+        return self._compare_turned(result, self.qkv.double(), torch.zeros_like(self.qkv, dtype=torch.float64))
+
+    def compare_normed(self, result: torch.Tensor) -> Measurement:
+        query, key, value = self.qkv.double().split([self.heads, self.kv_heads, self.kv_heads], dim=1)
+        parts = normed(query, self.norm_weights[0]), normed(key, self.norm_weights[1]), (value, 0 * value)
+        source, error = (torch.cat(column, dim=1) for column in zip(*parts, strict=True))
+        return self._compare_turned(result, source, error)
+
+    def _compare_turned(self, result: torch.Tensor, source: torch.Tensor, error: torch.Tensor) -> Measurement:
         rotated = self.cos_sin.shape[1]
         cos, sin = self.cos_sin[self.positions, None].double().chunk(2, dim=-1)
         heads = slice(self.heads + self.kv_heads)
         pair = (slice(rotated // 2), slice(rotated // 2, rotated))
         first, second = pair if self.neox else (slice(0, rotated, 2), slice(1, rotated, 2))
-        source = self.qkv.double()
-        expected, bound = source.clone(), torch.zeros_like(source)
+        expected, bound = source.clone(), error.clone()
         for own, partner, sign in ((first, second, -1), (second, first, 1)):
             along, across = source[:, heads, own] * cos, source[:, heads, partner] * sin * sign
             products = rounding_error(along, self.qkv.dtype) + rounding_error(across, self.qkv.dtype)
+            products += error[:, heads, own] * cos.abs() + error[:, heads, partner] * sin.abs()
             expected[:, heads, own] = along + across
             bound[:, heads, own] = products + rounding_error((along + across).abs() + products, self.qkv.dtype)
         return within("rotary embedding", result, expected, bound)

@@ -14,10 +14,10 @@ GROUP = 128
 NVFP4_GROUP = 16
 # No FP16 or BF16 maximum, times a sixth of this, comes near a tie between two FP8 values: block scales are certain.
 NVFP4_GLOBAL_SCALE = 46.9
-_LARGEST = {"fp8": 448.0, "int8": 127.0, "fp4": 6.0}
-_SATURATES_FROM = 5.3  # A static scale clips the largest inputs.
+LARGEST = {"fp8": 448.0, "int8": 127.0, "fp4": 6.0}
+SATURATES_FROM = 5.3  # A static scale clips the largest inputs.
 # Kernels divide, or multiply by approximate reciprocals, in FP32. A value this close to a tie may go either way.
-_QUOTIENT_ERROR = 16 * FP32_STEP
+QUOTIENT_ERROR = 16 * FP32_STEP
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class Quantization:
 
 def compare_codes(name: str, codes: torch.Tensor, quotients: torch.Tensor, to: str) -> Measurement:
     """Each code is the nearest one to its quotient, and saturates."""
-    low, high = (nearest(quotients * (1 + side * _QUOTIENT_ERROR), to) for side in (-1, 1))
+    low, high = (nearest(quotients * (1 + side * QUOTIENT_ERROR), to) for side in (-1, 1))
     return between(name, codes, low, high)
 
 
 def nearest(values: torch.Tensor, to: str) -> torch.Tensor:
     if to == "int8":
         return values.round().clamp(-128, 127)
-    values = values.clamp(-_LARGEST[to], _LARGEST[to])
+    values = values.clamp(-LARGEST[to], LARGEST[to])
     if to == "fp8":
         return values.float().to(dtype_of(to)).double()
     grid = torch.tensor(packing.E2M1, dtype=values.dtype)
@@ -48,19 +48,39 @@ def activations(to: str, scaling: str, tokens: int, hidden: int, dtype: str) -> 
     """`scaling` is "static", or what shares a scale that the kernel finds: "tensor", "token" or "group"."""
     x = _uneven_rows(tokens, hidden, GROUP, dtype)
     width = {"static": x.numel(), "tensor": x.numel(), "token": hidden, "group": GROUP}[scaling]
-    given = torch.tensor([_SATURATES_FROM / _LARGEST[to]]) if scaling == "static" else None
+    given = torch.tensor([SATURATES_FROM / LARGEST[to]]) if scaling == "static" else None
 
     def scales() -> torch.Tensor:
-        found = x.double().view(-1, width).abs().amax(dim=1) / _LARGEST[to]
+        found = x.double().view(-1, width).abs().amax(dim=1) / LARGEST[to]
         return found if given is None else given.double()
 
     def compare(codes: torch.Tensor) -> Measurement:
         return compare_codes(f"{to} values", codes, (x.double().view(-1, width) / scales()[:, None]).view_as(x), to)
 
     def compare_scale(found: torch.Tensor) -> Measurement:
-        return within(f"{to} scales", found.flatten(), scales(), _QUOTIENT_ERROR * scales())
+        return within(f"{to} scales", found.flatten(), scales(), QUOTIENT_ERROR * scales())
 
     return Quantization(x, given, compare, compare_scale)
+
+
+def power_of_two_groups(tokens: int, hidden: int, dtype: str) -> Quantization:
+    """FP8 groups whose scales are rounded up to powers of two (UE8M0), as DeepGEMM takes them."""
+    x = _uneven_rows(tokens, hidden, GROUP, dtype)
+    x[x.float().frexp().mantissa.abs() == LARGEST["fp8"] / 512] = 0  # As a maximum, its scale could round either way.
+    groups = x.double().view(-1, GROUP)
+
+    def scales() -> torch.Tensor:
+        return (groups.abs().amax(dim=1) / LARGEST["fp8"]).log2().ceil().exp2()
+
+    def compare(codes: torch.Tensor) -> Measurement:
+        return compare_codes("fp8 values", codes, (groups / scales()[:, None]).view_as(x), "fp8")
+
+    def compare_scale(found: torch.Tensor) -> Measurement:
+        if not found.is_floating_point():  # Four biased exponents to a word.
+            found = (found.flatten().view(torch.uint8).view(tokens, -1)[:, : hidden // GROUP].double() - 127).exp2()
+        return within("UE8M0 scales", found.flatten(), scales(), QUOTIENT_ERROR * scales())
+
+    return Quantization(x, None, compare, compare_scale)
 
 
 def nvfp4(tokens: int, hidden: int, dtype: str) -> Quantization:
@@ -70,7 +90,7 @@ def nvfp4(tokens: int, hidden: int, dtype: str) -> Quantization:
     global_scale = torch.tensor([NVFP4_GLOBAL_SCALE])
 
     def unrounded_scales() -> torch.Tensor:
-        return groups.abs().amax(dim=-1) * global_scale.double() / _LARGEST["fp4"]
+        return groups.abs().amax(dim=-1) * global_scale.double() / LARGEST["fp4"]
 
     def compare(packed: torch.Tensor) -> Measurement:
         quotients = groups * global_scale.double() / nearest(unrounded_scales(), "fp8")[..., None]

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
+from unittest import mock
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.errors import Unavailable, Unsupported
 from pytest_gpuconform.stack.attention_choices import require_flashinfer
 from pytest_gpuconform.stack.probing import call, find, find_optional
+from pytest_gpuconform.util.text import one_line
 
+_SWITCH = "VLLM_USE_FLASHINFER_SAMPLER"
 _SAMPLER = "vllm.v1.sample.ops.topk_topp_sampler"
 
 
@@ -26,9 +30,17 @@ def offer_default_sampler(device: Device) -> None:
 
 
 def offer_sampler(device: Device) -> None:
+    """Go on only where vLLM's own gate would let a user ask for the sampler."""
+    require_flashinfer()
+    try:
+        with mock.patch.dict(os.environ, {_SWITCH: "1"}):
+            accepted = picks_sampler()
+    except RuntimeError as refusal:
+        raise Unsupported(one_line(str(refusal))) from refusal
+    if not accepted:
+        raise Unsupported(f"vLLM samples without FlashInfer here, even with {_SWITCH}=1")
     if not picks_sampler():
-        require_flashinfer()
-        device.only_affects("runs that sample with FlashInfer (VLLM_USE_FLASHINFER_SAMPLER=1)")
+        device.only_affects(f"runs that sample with FlashInfer ({_SWITCH}=1)")
 
 
 def picks_sampler() -> bool:

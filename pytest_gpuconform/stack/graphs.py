@@ -21,6 +21,19 @@ def capture(device: Device, step: Step) -> Step:
     return capture_together(device, [step])[0]
 
 
+def replayed(
+    device: Device, function: Function, captured: list[torch.Tensor], later: list[torch.Tensor]
+) -> torch.Tensor:
+    """What a graph of `function` that was captured on some inputs gives for others. Both are on the CPU."""
+    inputs = [device.put(tensor) for tensor in captured]
+    replay = capture(device, lambda: function(*inputs))
+    for held, new in zip(inputs, later, strict=True):
+        held.copy_(new)
+    result = replay()
+    device.settle()  # The graph and its inputs must outlive the replay.
+    return result
+
+
 def capture_together(device: Device, steps: list[Step]) -> list[Step]:
     """One graph for each step, all in one memory pool, as vLLM keeps its batch sizes."""
     stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
@@ -10,7 +11,7 @@ from pytest_gpuconform.errors import Unsupported
 from pytest_gpuconform.oracles import packing
 from pytest_gpuconform.oracles.gemm import Product
 from pytest_gpuconform.oracles.scales import Scales
-from pytest_gpuconform.stack import probing
+from pytest_gpuconform.stack import probing, selection
 
 _PAD_ACTIVATIONS = "vllm.model_executor.layers.quantization.utils.nvfp4_utils:pad_nvfp4_activation_for_cutlass"
 _K_ALIGNMENT = 32
@@ -26,14 +27,19 @@ def encode(values: torch.Tensor, scale: Scales, global_scale: float) -> tuple[to
 
 
 def quantize(x: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    _require_offered()
+    require_offered()
     packed, scales = probing.call(probing.custom_op("scaled_fp4_quant"), x, global_scale)
     return packed, scales
 
 
+def on_cutlass(device: Device) -> AbstractContextManager[None]:
+    """Around calls of the product, which matter only as far as vLLM picks it."""
+    return selection.calling(device, "CUTLASS", selection.Layers("nvfp4"))
+
+
 def cutlass(device: Device, product: Product) -> torch.Tensor:
     """The product alone, on operands that were encoded on the CPU."""
-    _require_offered()
+    require_offered()
     device.need_memory(product.w.numel() + product.a.numel() + 2 * len(product.a) * len(product.w))
     a, a_scale = map(device.put, encode(product.a, product.a_scale, 1.0))
     w, w_scale = map(device.put, encode(product.w, product.w_scale, _WEIGHT_GLOBAL_SCALE))
@@ -43,7 +49,7 @@ def cutlass(device: Device, product: Product) -> torch.Tensor:
 
 def layer(device: Device, product: Product) -> Callable[[torch.Tensor], torch.Tensor]:
     """A linear layer with these weights, which quantizes its input and pads K as vLLM's does. It can be compiled."""
-    _require_offered()
+    require_offered()
     quantize_op, gemm = probing.custom_op("scaled_fp4_quant"), probing.custom_op("cutlass_scaled_fp4_mm")
     w, w_scale = map(device.put, encode(product.w, product.w_scale, _WEIGHT_GLOBAL_SCALE))
     global_scale = device.put(torch.tensor([_ACTIVATION_GLOBAL_SCALE]))
@@ -69,5 +75,5 @@ def dirty_free_memory(device: Device) -> None:
     held.clear()
 
 
-def _require_offered() -> None:
+def require_offered() -> None:
     probing.require_offered("NVFP4", "cutlass_scaled_mm_supports_fp4")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pytest_gpuconform.deferred import torch
+from pytest_gpuconform.errors import Unsupported
 from pytest_gpuconform.stack import probing
 
 
@@ -20,6 +21,28 @@ def fused_add_rms_norm(x: torch.Tensor, residual: torch.Tensor, weight: torch.Te
 def gated_activation(name: str, out: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """`name` is "silu", "gelu" or "gelu_tanh"."""
     probing.call_op(probing.compiled_op(f"{name}_and_mul"), out, x)
+    return out
+
+
+def activation(name: str, out: torch.Tensor, x: torch.Tensor, parameters: tuple[float, ...]) -> torch.Tensor:
+    """`name` is that of the op."""
+    probing.call_op(probing.optional_op(name), out, x, *parameters)
+    return out
+
+
+def penalize_repeats(
+    logits: torch.Tensor, in_prompt: torch.Tensor, in_output: torch.Tensor, penalties: torch.Tensor
+) -> torch.Tensor:
+    probing.call_op(probing.optional_op("apply_repetition_penalties_"), logits, in_prompt, in_output, penalties)
+    return logits
+
+
+def skinny_product(name: str, out: torch.Tensor, a: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    """`a @ w.T` by "dsv3_fused_a_gemm" or "fp32_router_gemm", which vLLM keeps to Hopper and data-centre Blackwell."""
+    op, platform = probing.optional_op(name), probing.find("vllm.platforms:current_platform")
+    if not (platform.is_device_capability(90) or platform.is_device_capability_family(100)):
+        raise Unsupported(f"vLLM does not use {name} on this board")
+    probing.call_op(op, out, a, w.T if name == "dsv3_fused_a_gemm" else w)
     return out
 
 

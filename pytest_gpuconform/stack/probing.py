@@ -70,12 +70,22 @@ def compiled_op(name: str, namespace: str = "_C") -> Any:
     return op
 
 
+def optional_op(name: str) -> Any:
+    """As `compiled_op`, for one that only some releases or builds have: the others never call it."""
+    load_extensions()
+    if not hasattr(torch.ops._C, name) or not torch._C._dispatch_has_computed_kernel_for_dispatch_key(
+        f"_C::{name}", "CUDA"
+    ):
+        raise Unsupported(f"this build of vLLM has no {name} kernel")
+    return compiled_op(name)
+
+
 def takes(function: Callable[..., Any], name: str) -> bool:
     return name in inspect.signature(function).parameters
 
 
 def call(function: Callable[..., Any], /, *arguments: Any, **offered: Any) -> Any:
-    """Call with those of the `offered` keywords that the function names. HostTargets only what is safe to leave out."""
+    """Call with those of the `offered` keywords that the function names. Offer only what is safe to leave out."""
     signature = inspect.signature(function)
     keywords = {name: value for name, value in offered.items() if name in signature.parameters}
     try:

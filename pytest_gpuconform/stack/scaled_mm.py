@@ -2,20 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
+from pytest_gpuconform.marks import engine_check
 from pytest_gpuconform.oracles.gemm import Product
-from pytest_gpuconform.stack import probing
+from pytest_gpuconform.stack import probing, selection
 
 FP8_UTILS = "vllm.model_executor.layers.quantization.utils.fp8_utils"
 _BLOCK = 128
 _HOPPER = 90
 _HOPPER_ROWS = 4
+
+# The traits of a check that calls one of CUTLASS's families.
+FP8: dict[str, Any] = {
+    "needs": ("vllm", "fp8"),
+    "affects": "FP8 models",
+    "family": "cutlass_fp8_per_tensor",
+    "engine_path": engine_check("fp8"),
+    "features": ("fp8",),
+}
+BLOCK_FP8: dict[str, Any] = {
+    "needs": ("vllm", "fp8"),
+    "affects": "block-FP8 models",
+    "family": "cutlass_fp8_blockwise",
+    "engine_path": engine_check("fp8_block"),
+    "features": ("fp8-block",),
+}
+INT8: dict[str, Any] = {
+    "needs": ("vllm", "int8"),
+    "affects": "INT8 models",
+    "family": "cutlass_int8",
+    "features": ("int8",),
+}
 
 
 @dataclass(frozen=True)
@@ -38,12 +64,20 @@ class Operands:
                 tensor.copy_(getattr(other, name))
 
 
+@contextlib.contextmanager
+def on_cutlass(device: Device, product: Product) -> Iterator[Operands]:
+    """The operands, for calls of CUTLASS that matter only as far as vLLM picks it for such a product."""
+    weights = "int8" if product.a.dtype == torch.int8 else "fp8_block" if _is_blockwise(product) else "fp8"
+    with selection.calling(device, "CUTLASS", selection.Layers(weights)):
+        yield operands(device, product)
+
+
 def operands(device: Device, product: Product) -> Operands:
     """Lay a product out as this release's own linear layer would, and put it on the device."""
     a, a_scale, b_scale = product.a, product.a_scale.values, product.w_scale.values
     (m, k), n = a.shape, len(product.w)
     device.need_memory((m + n) * k + m * n * product.dtype.itemsize)
-    blockwise = product.w_scale.block == (_BLOCK, _BLOCK) and b_scale.numel() > 1
+    blockwise = _is_blockwise(product)
     if blockwise:
         hopper = device.target.sm == _HOPPER
         if hopper and m % _HOPPER_ROWS and _refuses_odd_rows(device):
@@ -101,6 +135,10 @@ def triton_blockwise(
     """vLLM's portable block-FP8 kernel. Unlike CUTLASS it takes everything row-major, the weights as [N, K]."""
     kernel = probing.find(f"{FP8_UTILS}:w8a8_triton_block_scaled_mm", f"{FP8_UTILS}:w8a8_block_fp8_matmul")
     return probing.call(kernel, a, w, a_scale, w_scale, [_BLOCK, _BLOCK], dtype)
+
+
+def _is_blockwise(product: Product) -> bool:
+    return product.w_scale.block == (_BLOCK, _BLOCK) and product.w_scale.values.numel() > 1
 
 
 def _refuses_odd_rows(device: Device) -> bool:

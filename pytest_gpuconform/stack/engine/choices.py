@@ -1,7 +1,14 @@
-"""Names what vLLM selected, from the layers that it built."""
+"""Names what vLLM selected, from the layers that it built, and asks it for another back end."""
 
+import contextlib
 import enum
+import typing
+from collections.abc import Iterator
 from typing import Any
+
+from pytest_gpuconform.errors import Unsupported
+from pytest_gpuconform.stack.probing import find
+from pytest_gpuconform.util.text import one_line
 
 
 def attention_backend(layer: Any) -> str:
@@ -27,6 +34,36 @@ def sampler(runner: Any) -> str:
     forward = getattr(getattr(own, "topk_topp_sampler", None), "forward", None)
     flashinfer = getattr(own, "use_flashinfer", False) or getattr(forward, "__name__", "") == "forward_cuda"
     return "flashinfer" if flashinfer else "native"
+
+
+def force(config: Any, setting: str, backend: str | None) -> None:
+    """As `--moe-backend` or `--linear-backend` would, for layers that are built from now on."""
+    if backend is None:
+        return
+    flag = f"--{setting.replace('_', '-')}"
+    if not hasattr(getattr(config, "kernel_config", None), setting):
+        raise Unsupported(f"this vLLM has no {flag}")
+    if backend not in _words_of(typing.get_type_hints(find("vllm.config:KernelConfig"))[setting]):
+        raise Unsupported(f"this vLLM has no {flag} {backend}")
+    setattr(config.kernel_config, setting, backend)
+
+
+@contextlib.contextmanager
+def may_refuse(backend: str | None) -> Iterator[None]:
+    """For building a layer. That vLLM turns down a forced back end is its gate at work, and no fault."""
+    try:
+        yield
+    except (ValueError, NotImplementedError) as refusal:
+        if backend is None:
+            raise
+        raise Unsupported(one_line(str(refusal))) from refusal
+
+
+def _words_of(annotation: Any) -> set[str]:
+    """The strings of a Literal, or of a union that holds one."""
+    if isinstance(annotation, str):
+        return {annotation}
+    return {word for part in typing.get_args(annotation) for word in _words_of(part)}
 
 
 def _backend_of(part: Any) -> str | None:
