@@ -96,6 +96,8 @@ class BoardCoverage:
             return self._verdict(family, "uncertain", "not found, and some of vLLM could not be read", gap=True)
         if "unsupported" in if_absent:
             return self._verdict(family, "unsupported", family.hardware)
+        if family.optional and not members:
+            return self._verdict(family, "unsupported", "this build has no such kernel for any GPU")
         if not self._vllm:
             return self._verdict(family, "missing", _NO_CUDA, gap=True)
         if "declined" in if_absent and members:
@@ -181,7 +183,8 @@ class BoardCoverage:
         return verdict
 
     def _members(self, family: Family) -> list[_Served]:
-        return [each for each in self._vllm if each.group.membership and each.group.membership[0] == family.name]
+        named = (each for each in self._vllm if each.group.membership and each.group.membership[0] == family.name)
+        return [each for each in named if not any(name in each.library.path for name in family.not_in)]
 
     def _serving(self, package: str) -> list[_Served]:
         serving = []

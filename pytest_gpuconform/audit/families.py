@@ -38,6 +38,8 @@ class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     default_effect: str = NO_MODEL_STARTS
     feature: str | None = None
     hardware: str = ""
+    optional: bool = False
+    not_in: tuple[str, ...] = ()
 
     def dispatched_on(self, sm: int) -> dict[int, Variant]:
         return {index: variant for index, variant in enumerate(self.variants) if covers(variant.sm, sm)}

@@ -1,5 +1,6 @@
 """Downloads `NAME==VERSION` with pip, so that the user's index, proxy and certificate settings apply."""
 
+import functools
 import re
 import shutil
 import subprocess
@@ -44,6 +45,7 @@ def download(pin: str, machine: str, folder: Path, progress: Callable[[str], Non
     return wheel
 
 
+@functools.cache
 def published_versions(name: str, machine: str) -> list[str]:
     """The final releases that have a wheel for this architecture, newest first."""
     command = [*_pip(), "index", "versions", *_wheels_for(machine), name]

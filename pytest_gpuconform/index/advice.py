@@ -63,8 +63,8 @@ def lacking(
     if release is None or asked.platform not in release.builds:
         return None
     coverage = Coverage(release, asked, index.header.families)
-    picked = coverage.answer(Workload(tuple(features), tuple(families))).picked
-    return [coverage.verdicts[family] for family in picked if lacks(coverage.verdicts[family])]
+    _, needs = coverage.audit(Workload(tuple(features), tuple(families)))
+    return list(filter(lacks, coverage.picked(needs)))
 
 
 def _machine(sm: int, platform: str | None, driver_cuda: Version | None) -> Machine:

@@ -10,11 +10,8 @@ from pytest_gpuconform.audit.families import TORCH, Family
 from pytest_gpuconform.audit.features import picks
 from pytest_gpuconform.audit.result import Verdict, Word
 from pytest_gpuconform.boards import Board, Version, version_text
-from pytest_gpuconform.index.facts import Release, Run, Tally
-
-TRITON = "triton"
-EVERY_MODEL = "every model"
-GapKind = Literal["code", "driver", "refused", "model", "run"]
+from pytest_gpuconform.index.facts import TRITON, Release
+from pytest_gpuconform.index.gaps import EVERY_MODEL, Gap, Needs, refined
 
 
 class Machine(Struct, frozen=True):
@@ -30,15 +27,6 @@ class Workload(Struct, frozen=True):
     families: tuple[str, ...] = ()  # Asked for as they are, without fallbacks.
     architectures: tuple[str, ...] = ()  # Of a config.json; vLLM takes the first that it knows.
     method: str | None = None  # Its `quant_method`.
-
-
-class Gap(Struct, kw_only=True):
-    kind: GapKind  # "driver": a newer one would close it. "refused": vLLM offers nothing on this GPU.
-    needed_by: str  # "every model", or features, as "moe + awq".
-    reason: str
-    family: str | None = None
-    libraries: list[str] = []
-    evidence: Literal["static", "simulated"] = "static"
 
 
 class Answer(Struct, kw_only=True):
@@ -62,31 +50,40 @@ class Coverage:
         inventory = release.inventory(machine.platform)
         found = BoardCoverage(inventory, release.vllm, machine.board, machine.driver_cuda, families).verdicts()
         self.verdicts = {verdict.family: verdict for verdict in (*found, *self._ptxas())}
+        self.unread = [name for name in (TORCH.name, TRITON) if name not in self.verdicts]
+        held = {group.membership[0] for lib in inventory.libraries for group in lib.code.groups if group.membership}
+        self._retired = {family.name for family in families if family.optional} - held  # Or not yet written.
         self._unsupported = {verdict.family for verdict in found if verdict.verdict == "unsupported"}
 
-    def answer(self, workload: Workload) -> Answer:
-        needed = {name: EVERY_MODEL for name, verdict in self.verdicts.items() if verdict.default_path}
-        gaps, uses = list(self._model_gaps(workload)), ["cuBLAS"]
-        for step, route in picks(self._machine.board, self.release.choices, self._unsupported, workload.features):
+    def audit(self, workload: Workload) -> tuple[list[Gap], Needs]:
+        """By the wheels alone."""
+        default = (name for name, verdict in self.verdicts.items() if verdict.default_path)
+        needed = dict.fromkeys((TORCH.name, *default, TRITON), EVERY_MODEL)
+        gaps, uses = list(self._model_gaps(workload)), ["cuBLAS", "Triton"]
+        steps = list(picks(self._machine.board, self.release.choices, self._unsupported, workload.features))
+        for step, route in steps:
             who = " + ".join(sorted(step.features)) or EVERY_MODEL
             if refusal := self._refusal(step.method) or (None if route else step.otherwise):
                 gaps.append(Gap(kind="refused", needed_by=who, reason=refusal))
             elif route:
                 needed |= {family: needed.get(family, who) for family in route.families}
                 uses += route.uses
-        needed |= {family: needed.get(family, family) for family in workload.families}
-        picked = [self.verdicts[family] for family in needed if family in self.verdicts]
-        gaps = [_gap(verdict, needed[verdict.family]) for verdict in picked if lacks(verdict)] + gaps
+        needed |= {family: needed.get(family, family) for family in workload.families if family not in self._retired}
+        choices = {" + ".join(sorted(step.features)) or EVERY_MODEL for step, _ in steps}
+        needs = Needs(workload.features, needed, choices, list(dict.fromkeys(uses)))
+        return [_gap(each, needed[each.family]) for each in self.picked(needs) if lacks(each)] + gaps, needs
 
-        tallies = [(run, each) for run in self._runs() for each in speaking_for(run, workload.features, list(needed))]
-        gaps = _refined(gaps, tallies)
-        launched = [each for _, each in tallies if each.launched]
+    def picked(self, needs: Needs) -> list[Verdict]:
+        return [self.verdicts[family] for family in needs.families if family in self.verdicts]
+
+    def answer(self, workload: Workload) -> Answer:
+        """Refined by the runs in the index. One with a named driver says nothing of another driver."""
+        static, needs = self.audit(workload)
+        sm, driver = self._machine.board.sm, self._machine.driver_cuda
+        runs = [run for run in self.build.runs if run.sm == sm and run.driver_cuda in (None, driver)]
+        gaps, seen = refined(static, needs, runs)
+        picked = self.picked(needs)
         min_cuda, set_by = least_driver(picked)
-        seen = (
-            any(gap.evidence == "simulated" for gap in gaps)
-            if gaps
-            else is_covered(workload.features, launched, needed)
-        )
         return Answer(
             vllm=self.release.vllm,
             status="gaps" if gaps else "no-gap-found",
@@ -95,9 +92,9 @@ class Coverage:
             min_cuda_set_by=set_by,
             gaps=gaps,
             picked=[verdict.family for verdict in picked],
-            uncertain=[verdict.family for verdict in picked if verdict.verdict == "uncertain" and not verdict.gap],
-            unread=[name for name in (TORCH.name, TRITON) if name not in self.verdicts],
-            not_judged=list(dict.fromkeys(uses)),
+            uncertain=uncertain(picked),
+            unread=self.unread,
+            not_judged=needs.not_judged,
         )
 
     def _ptxas(self) -> Iterator[Verdict]:
@@ -138,52 +135,24 @@ class Coverage:
         least = self.release.quantization.get(method or "") or 0
         return f"vLLM refuses {method} below sm_{least}" if self._machine.board.sm < least else None
 
-    def _runs(self) -> list[Run]:
-        """A run with a named driver says nothing of another driver."""
-        sm, driver = self._machine.board.sm, self._machine.driver_cuda
-        return [run for run in self.build.runs if run.sm == sm and run.driver_cuda in (None, driver)]
-
 
 def lacks(verdict: Verdict) -> bool:
     """For one who needs the family: a kernel that vLLM declines with a clear message is still not there."""
     return verdict.gap or verdict.verdict in ("missing", "unsupported")
 
 
-def speaking_for(run: Run, features: tuple[str, ...], picked: list[str]) -> Iterator[Tally]:
-    """A check of a kernel that vLLM would not pick, or of a feature that was not asked for, does not count."""
-    for tally in run.tallies:
-        if tally.family in picked if tally.family else set(tally.features) <= set(features):
-            yield tally
-
-
-def is_covered(features: tuple[str, ...], launched: list[Tally], needed: dict[str, str]) -> bool:
-    """Whether something ran for the default path, and for each feature."""
-    seen = {feature for tally in launched for feature in tally.features}
-    seen |= {who for tally in launched for who in needed.get(tally.family or "", "").split(" + ")}
-    return seen >= {EVERY_MODEL, *features}
+def uncertain(picked: list[Verdict]) -> list[str]:
+    return [verdict.family for verdict in picked if verdict.verdict == "uncertain" and not verdict.gap]
 
 
 def _gap(verdict: Verdict, needed_by: str) -> Gap:
     by_driver = verdict.verdict == "missing" and verdict.min_cuda is not None
+    is_spare = verdict.verdict == "missing" and not verdict.picked  # Asked for by name.
     code = f" (it has {' '.join(verdict.has) or 'only stubs'}; needed: {verdict.needs})"
     return Gap(
-        kind="driver" if by_driver else "refused" if verdict.verdict == "unsupported" else "code",
+        kind="driver" if by_driver else "code" if verdict.gap or is_spare else "refused",
         needed_by=needed_by,
         reason=verdict.reason + code * bool(verdict.needs and not by_driver),
         family=verdict.family,
         libraries=verdict.libraries,
     )
-
-
-def _refined(gaps: list[Gap], tallies: list[tuple[Run, Tally]]) -> list[Gap]:
-    """A failure confirms a gap or adds one. A family that launched is no gap, unless the run had a newer driver."""
-    failures = {each.family: each for _, each in reversed(tallies) if each.failure}
-    launched = {each.family for _, each in tallies if each.launched and each.family not in failures}
-    kept = [gap for gap in gaps if not (gap.kind == "code" and gap.family in launched)]
-    for gap in kept:
-        if gap.family and failures.pop(gap.family, None):
-            gap.evidence = "simulated"
-    for family, tally in failures.items():
-        who = " + ".join(tally.features) or family or EVERY_MODEL
-        kept.append(Gap(kind="run", needed_by=who, reason=tally.failure, family=family, evidence="simulated"))
-    return kept

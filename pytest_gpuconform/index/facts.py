@@ -17,6 +17,7 @@ from pytest_gpuconform.errors import InputError
 
 SHIPPED = Path(__file__).with_name("releases.jsonl")
 MACHINES = ("x86_64", "aarch64")
+TRITON = "triton"  # Stands beside the audit's families, for its ptxas.
 
 
 class Kernels(Struct, array_like=True):
@@ -54,7 +55,8 @@ class Tally(Struct, omit_defaults=True):
 
     family: str | None = None
     features: tuple[str, ...] = ()
-    launched: int = 0
+    optional: bool = False  # Off the default serving path.
+    launched: int = 0  # Left at 0 by a run that was narrowed or cut short.
     failure: str = ""  # The first, as "finding-code in CHECK: reason".
 
 

@@ -30,6 +30,7 @@ class Recommendation(Struct, kw_only=True):
     best: Choice | None
     # Without a `best`, the release that needs the least driver. With one, the newest that only the driver rules out.
     with_newer_driver: Choice | None
+    command: str | None = None  # The preflight that would show more.
 
 
 def usual_platform(board: Board) -> str:

@@ -83,9 +83,15 @@ def _build(vllm: Extract, machine: str, progress: Progress) -> Build:
         binaries |= {
             path: Binary(code.cuda_major, list(map(Kernels.of, code.groups))) for path, code in torch.code.items()
         }
-        if triton_version := torch.pinned("triton", machine):
+        if triton_version := torch.pinned("triton", machine) or _triton_of_cuda_build(torch, machine):
             ptxas = _assemblers(extract_of("triton", triton_version, machine, progress))
     return Build(wheel=vllm.file, torch=torch_version, triton=triton_version, binaries=binaries, ptxas=ptxas)
+
+
+def _triton_of_cuda_build(torch: Extract, machine: str) -> str | None:
+    """A CPU-only torch installs no Triton. Its CUDA build takes the one that it pins for x86_64."""
+    version = torch.pinned("triton", MACHINES[0])
+    return version if version in published_versions("triton", machine) else None
 
 
 def _assemblers(triton: Extract) -> list[Ptxas]:
