@@ -69,7 +69,7 @@ def test_over_all_gpus(device: Device, operation: str) -> None:
 
 
 @check(seconds=pair.START_SECONDS + pair.COLLECTIVE_SECONDS + pair.COMPILE_SECONDS + 60)
-@check(stage="graph", needs=("vllm",), all_gpus=True, family="custom_all_reduce")
+@check(stage="graph", needs=("vllm",), all_gpus=True)
 def test_vllm_all_reduce(device: Device) -> None:
     require_computing(device)
     ranks, seeded = max(size for size in TENSOR_PARALLEL_SIZES if size <= max(device.gpus, 2)), Seeded("activations")

@@ -13,6 +13,7 @@ pytestmark = check(
     affects=MLA_MODELS,
     features=("mla",),
     engine_path=engine_check("mla"),
+    family="concat_and_cache_mla",
     whole_layer=True,
     seconds=900,
 )
@@ -27,6 +28,7 @@ SPARSE = (
     "FLASHINFER_MLA_SPARSE_SM90",
     "FLASHINFER_MLA_SPARSE_SM120",
 )
+FAMILIES = {"FLASHMLA": "flashmla", "FLASHMLA_SPARSE": "flashmla", "CUTLASS_MLA": "cutlass_mla"}
 SPARSE_MODELS = "sparse-MLA models, such as DeepSeek-V3.2 and GLM-5"
 # No tiny model has these, so a workaround is tried on the check itself.
 WITH_FP8_CACHE = {"features": ("mla", "fp8-kv"), "engine_path": None}
@@ -63,6 +65,10 @@ def test_selected_sparse_mla(device: Device, cache: str) -> None:
 
 
 @check(level="full")
-@sweep(forcing(backend, cache=cache) for backend in (*DENSE, *SPARSE) for cache in CACHES)
+@sweep(
+    forcing(backend, cache=cache).where(family=FAMILIES.get(backend))
+    for backend in (*DENSE, *SPARSE)
+    for cache in CACHES
+)
 def test_mla_backend(device: Device, backend: str, cache: str) -> None:
     expect_mla(device, "report" if backend in SPARSE else "documents", cache, backend, sparse=backend in SPARSE)

@@ -11,7 +11,7 @@ from pytest_gpuconform.errors import Unsupported
 from pytest_gpuconform.oracles.attention_hybrid import DRAFTS, EPSILON, GROUPS, HEADS, KEY, TAPS, VALUE, HybridProblem
 from pytest_gpuconform.oracles.inputs import Seeded
 from pytest_gpuconform.stack import tuning
-from pytest_gpuconform.stack.engine import context, served
+from pytest_gpuconform.stack.engine import context, served, virtual
 from pytest_gpuconform.stack.engine.attention_layer import SELECTED
 from pytest_gpuconform.stack.probing import call, find, find_optional
 
@@ -53,6 +53,7 @@ def run(device: Device, problem: HybridProblem, dtype: str, backend: str = SELEC
             raise Unsupported("this vLLM has no speculative decoding for Mamba-2")
         if problem.kind == "gdn":
             _record(device, layer, backend, prefills=prefills, speculates=speculates)
+            _prepare_chunks(device, layer)
         with served.known_setup(type(layer).__name__):
             _load(layer, problem)
             projections = _projections(layer, problem)
@@ -96,6 +97,19 @@ def _record(device: Device, layer: Any, backend: str, *, prefills: bool, specula
         device.select("gdn speculative decode", getattr(layer, "gdn_decode_kernel", "triton"))
     if prefills and picked == "flashinfer" and not find_optional("flashinfer.gdn_kernels:chunk_gated_delta_rule_sm90"):
         context.require_runnable(device, picked)  # Before it was written in the CuTe DSL, it took nvcc.
+
+
+def _prepare_chunks(device: Device, layer: Any) -> None:
+    """Older releases' prefill needs the scratch allocator that compiled code sets, and counts chunks on the device."""
+    if set_allocator := find_optional("triton:set_allocator"):
+        set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device.name))
+    if core := getattr(layer, "_forward_core", None):
+
+        def counted_on_the_host(*arguments: Any, **options: Any) -> Any:
+            with virtual.sizes_from_the_host(device):
+                return core(*arguments, **options)
+
+        layer._forward_core = counted_on_the_host
 
 
 def _load(layer: Any, problem: HybridProblem) -> None:

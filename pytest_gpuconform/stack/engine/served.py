@@ -13,6 +13,7 @@ from pytest_gpuconform.device import Device
 from pytest_gpuconform.errors import Unavailable
 from pytest_gpuconform.oracles.attention_steps import MOST_STEP_TOKENS, Step, steps_of
 from pytest_gpuconform.oracles.inputs import Seeded
+from pytest_gpuconform.stack.engine import virtual
 from pytest_gpuconform.stack.probing import call, find, find_optional
 
 NAME = "model.layers.0.self_attn.attn"
@@ -79,7 +80,8 @@ class Runner:
         )
         forward = find("vllm.forward_context:set_forward_context")
         with torch.inference_mode():
-            metadata = {NAME: self._builder.build(0, common, **speculation)}
+            with virtual.sizes_from_the_host(self._device):
+                metadata = {NAME: self._builder.build(0, common, **speculation)}
             with call(forward, metadata, self._config, slot_mapping={NAME: common.slot_mapping}):
                 yield
         self._device.settle()

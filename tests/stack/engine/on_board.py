@@ -89,7 +89,7 @@ def interpreted_attention():
     device = board("measured", attention_backend="TRITON_ATTN")
     attention_layer.expect_attention(device, attention_shapes.Shape("prefill", 32, "fp16", group=2), "attention")
     assert device.seen.selected == {"attention": "TRITON_ATTN"}
-    assert len(device.seen.measurements) == 6
+    assert len(device.seen.measurements) == 3
 
 
 def measured_engine():

@@ -66,6 +66,14 @@ def swapped_scales(model):
     model.model.layers[0].mlp.up_proj.weight.mul_(factors.repeat_interleave(128, 0).repeat_interleave(128, 1))
 
 
+def forgetful_state(model):
+    model.model.layers[0].linear_attn.A_log.add_(0.5)
+
+
+def dropped_value_scale(model):
+    model.model.layers[0].self_attn.v_proj.weight.mul_(2)
+
+
 def wrong_experts(model):
     router = model.model.layers[1].mlp.gate.weight
     router.copy_(router.roll(1, 0))
@@ -77,7 +85,10 @@ def wrong_experts(model):
         *(("dense", fault) for fault in (weak_attention, wrong_rotary, dropped_k_tile)),
         ("fp8", dropped_k_tile),
         ("fp8_block", swapped_scales),
-        ("moe", wrong_experts),
+        *((variant, wrong_experts) for variant in ("moe", "mla")),
+        *((variant, weak_attention) for variant in ("mla", "hybrid")),
+        ("hybrid", forgetful_state),
+        ("fp8_kv", dropped_value_scale),
     ],
 )
 def test_a_fault_in_one_layer_is_rejected(variant, fault):
