@@ -21,6 +21,20 @@ FEATURES = ("bf16", "fp8", "fp4", "int8")
 _HEADROOM_BYTES = 256 << 20  # For cuBLAS workspaces and lazily loaded modules.
 
 
+class Change(msgspec.Struct, frozen=True, kw_only=True):
+    """Something to try after a failure: other variables, other flags, or fewer flags."""
+
+    id: str
+    description: str
+    cost: str = ""
+    component: str | None = None  # The kind of kernel that it replaces, as `Facts.kernel` names them.
+    env: dict[str, str] = {}  # An empty value unsets the variable.
+    serve_args: list[str] = []
+    engine_args: dict[str, Any] = {}  # The same for vllm.LLM.
+    drops: list[str] = []  # Names of the user's flags.
+    steers_engine: bool = True  # It acts only through vLLM's choices.
+
+
 class Observations(msgspec.Struct):
     """What a check saw, for the record."""
 
@@ -30,6 +44,9 @@ class Observations(msgspec.Struct):
     warnings: list[tuple[str, str]] = []
     selected: dict[str, str] = {}
     affects: str | None = None
+    not_judged: list[str] = []
+    alternatives: list[Change] = []
+    component: str | None = None  # The kind of kernel under test, where the log could not show it.
 
 
 class Device:
@@ -124,6 +141,12 @@ class Device:
 
     def note(self, text: str) -> None:
         self.seen.notes.append(text)
+
+    def leave_out(self, part: str) -> None:
+        """Name a part of the user's case that was replaced, hidden or skipped."""
+        if part not in self.seen.not_judged:
+            self.seen.not_judged.append(part)
+            self.on_progress()
 
     def warn(self, code: str, evidence: str) -> None:
         """Attach a finding that does not fail the check."""

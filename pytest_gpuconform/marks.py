@@ -10,6 +10,7 @@ from pytest_gpuconform.results.record import ENGINE_STAGES, Feature, Level, Para
 
 MARKER = "gpuconform"
 FIRST_LAUNCH = "suites/test_01_tensor.py::test_zeros"
+SERVE_CHECK = "suites/test_09_startup_serve.py::test_command_starts"
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--gpuconform-timeout", metavar="S", help="A fixed deadline for one check, in seconds.")
     add("--gpuconform-model", metavar="M", help="Also check this model: a folder, config.json or hub name.")
     add("--gpuconform-trust-remote-code", action="store_true", help="Let that model run code of its own.")
+    add("--gpuconform-serve", metavar="COMMAND", help="Also check that this `vllm serve` command starts.")
     add("--gpuconform-baseline", metavar="F", help="An earlier results.json; only regressions fail the run.")
     add("--gpuconform-waivers", metavar="F", help="A TOML file of known failures.")
     add("--gpuconform-trial-budget", metavar="S", help="Seconds per target for trying workarounds. Default: 600.")
+    add("--gpuconform-preflight", action="store_true", help=argparse.SUPPRESS)
     add("--gpuconform-role", help=argparse.SUPPRESS)
 
 

@@ -13,7 +13,7 @@ from pytest_gpuconform.models.support import require_support
 from pytest_gpuconform.util.files import cache_dir, write_atomically
 from pytest_gpuconform.util.text import one_line
 
-__all__ = ["MODEL_VARIABLE", "TRUST_VARIABLE", "Architecture", "copy_code", "requested", "resolve", "trusted"]
+__all__ = ["MODEL_VARIABLE", "TRUST_VARIABLE", "Architecture", "copy_code", "locate", "requested", "resolve", "trusted"]
 
 MODEL_VARIABLE = "GPUCONFORM_MODEL"
 TRUST_VARIABLE = "GPUCONFORM_TRUST_REMOTE_CODE"
@@ -22,12 +22,24 @@ TRUST_VARIABLE = "GPUCONFORM_TRUST_REMOTE_CODE"
 def resolve(spec: str, *, trust_remote_code: bool = False) -> Path:
     """A folder, a config file or a hub name, as a folder whose config.json describes a model that can be checked."""
     try:
-        path = _locate(spec, trust_remote_code)
+        path = locate(spec, trust_remote_code)
         config = read_config(path)
         require_support(config, describe(config), trust_remote_code)
         return path.parent if path.name == CONFIG_NAME else _own_folder(path, config.dumps(), trust_remote_code)
     except InputError as error:
         raise InputError(one_line(f"model {one_line(spec, 120)!r}: {error}", 500)) from error
+
+
+def settings_folder(spec: str, *, with_code: bool, revision: object = None) -> Path:
+    """The folder of a checkpoint, or one with the settings files of a hub's. What they say is left to vLLM."""
+    try:
+        path = locate(spec, with_code, str(revision) if revision else None)
+        if path.name != CONFIG_NAME:
+            raise InputError(f"a file, and only a checkpoint's folder with its {CONFIG_NAME} can be checked")
+        read_config(path)
+    except InputError as error:
+        raise InputError(one_line(f"model {one_line(spec, 120)!r}: {error}", 500)) from error
+    return path.parent
 
 
 def requested() -> Architecture | None:
@@ -46,14 +58,14 @@ def copy_code(source: Path, destination: Path) -> None:
         shutil.copyfile(file, destination / file.name)
 
 
-def _locate(spec: str, with_code: bool) -> Path:
+def locate(spec: str, with_code: bool, revision: str | None = None) -> Path:
     path = os.path.expanduser(spec)
     if os.path.isdir(path):
         return Path(path, CONFIG_NAME).absolute()
     if os.path.exists(path):
         return Path(path).absolute()
     if hub.is_name(spec):
-        return hub.fetch_config(spec, with_code=with_code)
+        return hub.fetch_settings(spec, with_code=with_code, revision=revision)
     raise InputError("no such file or folder, and not a hub name such as Qwen/Qwen3-0.6B")
 
 

@@ -10,6 +10,7 @@ from pytest_gpuconform.util.files import as_utf8, read_bounded
 
 CONFIG_NAME = "config.json"
 LIMIT_MIB = 16
+_SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".vocab", ".spm")
 _LARGEST_SIZE = 1 << 24
 _DEEPEST_NESTING = 32
 _LANGUAGE_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
@@ -84,3 +85,10 @@ def _nested_too_deeply(values: dict[str, Any]) -> bool:
         children = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for group in children for child in group if isinstance(child, dict | list)]
     return bool(level)
+
+
+def is_setting(file: Path, *, with_code: bool) -> bool:
+    """Whether vLLM reads this file of a checkpoint beside its weights. The path is relative to the checkpoint."""
+    kinds = (*_SETTINGS_SUFFIXES, *[".py"] * with_code)
+    in_place = len(file.parts) == 1 or (len(file.parts) == 2 and file.parts[0][0].isdigit())  # As 1_Pooling/.
+    return in_place and file.suffix in kinds and not file.name.endswith(".index.json")

@@ -1,4 +1,4 @@
-"""Cuts a model's config down to its first layers, keeping one of each kind and every size."""
+"""Writes a checkpoint's settings again for its first layers, keeping one of each kind and every size."""
 
 import copy
 import hashlib
@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_gpuconform.models import copy_code, trusted
-from pytest_gpuconform.models.architecture import LAYER_COUNT, Architecture, describe
-from pytest_gpuconform.models.config import CONFIG_NAME, Section, read_config
+from filelock import FileLock
+
+from pytest_gpuconform.models.architecture import LAYER_COUNT
+from pytest_gpuconform.models.config import CONFIG_NAME, Section, is_setting, read_config
 from pytest_gpuconform.models.quantization import GPTQ_MODULES, GPTQ_MODULES_KEY
 from pytest_gpuconform.util.files import cache_dir, write_atomically
 
-_FEWEST_LAYERS, _MOST_LAYERS = 2, 8
+_FEWEST_LAYERS, _MOST_LAYERS = 2, 16
+_MOST_DRAFT_LAYERS = 4  # A list with an entry for each layer may go on for those of multi-token prediction.
 # Every so many layers, one is of another kind.
 _PERIODS = (
     "attn_layer_period",
@@ -21,97 +23,130 @@ _PERIODS = (
     "expert_layer_period",
     "full_attention_interval",
     "interleave_moe_layer_step",
+    "moe_layer_freq",
     "no_rope_layer_interval",
     "sliding_window_pattern",
 )
+# So many layers at the start are of another kind. One of them is enough.
+_LEADING_RUNS = ("first_k_dense_replace", "num_dense_layers", "num_hash_layers")
 _LAYER_NUMBERS = ("_layers", "_layer_ids", "_layer_indices", "_idxs")
 _PATTERNS = ("hybrid_override_pattern",)  # One letter a layer.
+_QUANTIZATION_FILE = "hf_quant_config.json"
 
 
 @dataclass(frozen=True)
 class SmallModel:
     folder: Path
-    weight_bytes: int
-    multimodal: bool
-    quantized: bool
-    notes: list[str]
+    config: Section
+    stands_for: list[int]  # For each layer that was kept, how many of the checkpoint's are of its kind.
+    quantized: bool  # Whether the checkpoint says so.
+
+    @property
+    def multimodal(self) -> bool:
+        towers = self.config.key_of("vision_config", "audio_config")
+        return towers is not None or self.config.language_model() is not self.config
+
+    def has(self, *patterns: str) -> bool:
+        return any(file for pattern in patterns for file in self.folder.glob(pattern))
 
 
-def write(source: Path) -> SmallModel:
-    """The folder depends only on the config, because vLLM keys its compile cache on the path."""
+def write(source: Path, *, with_code: bool, least: int = _FEWEST_LAYERS) -> SmallModel:
+    """The folder depends only on the settings, because vLLM keys its compile cache on the path."""
     config = read_config(source / CONFIG_NAME)
-    model, small = describe(config), cut(config)
-    folder = cache_dir("models", "cut-" + hashlib.sha256(os.fsencode(source) + small.dumps().encode()).hexdigest()[:16])
-    write_atomically(folder / CONFIG_NAME, small.dumps())
-    if trusted():
-        copy_code(source, folder)
-    kept = small.language_model().size(*LAYER_COUNT) or _FEWEST_LAYERS
-    notes = [
-        f"{model.name} ran with {kept} layers and dummy weights, which prove start-up and no numbers. A pass covers "
-        "start-up and kernels, not the model's quality or whether it fits in memory."
-    ]
-    if model.multimodal:
-        notes.append("The engine ran the language model only: media encoders need processor files.")
-    if model.quantization and model.quantization.kind == "other":
-        notes.append(f"No kernel check compares numbers for this form of {model.quantization.method} quantization.")
-    return SmallModel(folder, _weight_bytes(model, kept), model.multimodal, model.quantization is not None, notes)
+    small = cut(config, least)
+    files = sorted(file.relative_to(source) for pattern in ("*", "*/*") for file in source.glob(pattern))
+    others = [file for file in files if is_setting(file, with_code=with_code) and str(file) != CONFIG_NAME]
+    key = os.fsencode(repr((source, others))) + small.dumps().encode()
+    folder = cache_dir("models", "cut-" + hashlib.sha256(key).hexdigest()[:16])
+    with FileLock(f"{folder}.lock"):
+        write_atomically(folder / CONFIG_NAME, small.dumps())
+        for file in others:
+            (folder / file).parent.mkdir(exist_ok=True)
+            if not (folder / file).is_symlink():
+                (folder / file).symlink_to(source / file)
+    return SmallModel(folder, small, _stands_for(config, small), _declares_quantization(source, config))
 
 
-def cut(config: Section) -> Section:
+def cut(config: Section, least: int = _FEWEST_LAYERS) -> Section:
     small = Section(copy.deepcopy(config.values))
-    text = small.language_model()
-    total = text.size(*LAYER_COUNT)
-    # Of a run of dense layers before the experts begin, one is enough.
-    if text.values.get("first_k_dense_replace"):
-        text.values["first_k_dense_replace"] = 1
-    kept = min(total or _MOST_LAYERS, _MOST_LAYERS, _layers_for_every_kind(text, total))
-    # Some multimodal configs repeat the language model's keys at the top.
-    for section in (text, small):
-        if section is text or (total and total in map(section.values.get, LAYER_COUNT)):
-            _cut_lists(section.values, total, kept)
-            section.values[section.key_of(*LAYER_COUNT) or LAYER_COUNT[0]] = kept
-    if text.values.get("num_kv_shared_layers"):
-        text.values["num_kv_shared_layers"] = 0  # The last layers, which are gone, reuse the cache of earlier ones.
-    for section in (small, text):
+    for section in (small, small.language_model()):
         quantization = section.values.get("quantization_config")
         if isinstance(quantization, dict) and str(quantization.get("quant_method")).lower() == "gptq":
             # Dummy weights leave the order of columns uninitialised, and a kernel would index with it.
             quantization["desc_act"] = False
             if not quantization.get(GPTQ_MODULES_KEY):
                 quantization[GPTQ_MODULES_KEY] = GPTQ_MODULES
+    text = small.language_model()
+    total = text.size(*LAYER_COUNT)
+    if total is not None and total <= least:
+        return small
+    text.values.update({key: 1 for key in _LEADING_RUNS if text.values.get(key)})
+    kinds = _kinds(text, total or _MOST_LAYERS)
+    kept = max(least, *(first + 1 for kind in kinds if (first := kinds.index(kind)) < _MOST_LAYERS))
+    # Some multimodal configs repeat the language model's keys at the top.
+    for section in (text, small):
+        if section is text or (total and total in map(section.values.get, LAYER_COUNT)):
+            _cut_lists(section.values, total, kept)
+            section.values[section.key_of(*LAYER_COUNT) or LAYER_COUNT[0]] = kept
+        if small is text:
+            break
+    if text.values.get("num_kv_shared_layers"):
+        text.values["num_kv_shared_layers"] = 0  # The last layers, which are gone, reuse the cache of earlier ones.
     return small
 
 
-def _layers_for_every_kind(text: Section, total: int | None) -> int:
-    needed = [_FEWEST_LAYERS, *(period for key in _PERIODS if type(period := text.values.get(key)) is int)]
-    for key, value in text.values.items():
+def _kinds(text: Section, total: int) -> list[tuple[object, ...]]:
+    """For each layer, everything in the config that can set it apart."""
+    traits: list[list[object]] = []
+    layers = range(min(total, 1024))
+    for key, value in _nested_items(text.values):
         if _is_per_layer(key, value, total):
-            first_of_kind = {repr(entry): index for index, entry in reversed(list(enumerate(value)))}
-            needed.append(max(first_of_kind.values()) + 1)
+            traits.append([repr(value[layer]) for layer in layers])
         elif _names_layers(key, value):
-            needed.append(min(value) + 1)
-    return max(count for count in needed if count <= _MOST_LAYERS)
+            traits.append([layer in value for layer in layers])
+        elif key in _PERIODS and type(value) is int and value > 0:
+            traits.append([layer % value for layer in layers])
+        elif key in _LEADING_RUNS and type(value) is int:
+            traits.append([layer < value for layer in layers])
+    return [tuple(trait[layer] for trait in traits) for layer in layers]
+
+
+def _stands_for(whole: Section, small: Section) -> list[int]:
+    kept = small.language_model().size(*LAYER_COUNT) or _FEWEST_LAYERS
+    own = _kinds(small.language_model(), kept)
+    counts = [0] * len(own)
+    for kind in _kinds(whole.language_model(), whole.language_model().size(*LAYER_COUNT) or kept):
+        likeness = [sum(a == b for a, b in zip(kind, other, strict=False)) for other in own]
+        counts[min(range(len(own)), key=lambda layer: (-likeness[layer], counts[layer]))] += 1
+    return counts
+
+
+def _nested_items(values: dict[str, Any]) -> list[tuple[str, Any]]:
+    attention = (value for key, value in values.items() if key.endswith("attn_config") and isinstance(value, dict))
+    return [*values.items(), *(item for section in attention for item in section.items())]
 
 
 def _cut_lists(values: dict[str, Any], total: int | None, kept: int) -> None:
     for key, value in values.items():
         if _is_per_layer(key, value, total):
-            values[key] = value[:kept]
+            values[key] = value[:kept] + value[total:]
         elif _names_layers(key, value):
             values[key] = [layer for layer in value if layer < kept]
 
 
 def _is_per_layer(key: str, value: Any, total: int | None) -> bool:
     listed = isinstance(value, list) and key != "architectures" and not key.endswith(("_token_id", "_token_ids"))
-    return (listed or (key in _PATTERNS and isinstance(value, str))) and len(value) == total
+    if not (listed or (key in _PATTERNS and isinstance(value, str))) or total is None:
+        return False
+    return 0 <= len(value) - total <= (_MOST_DRAFT_LAYERS if total > _MOST_DRAFT_LAYERS or len(value) > 3 else 0)
 
 
 def _names_layers(key: str, value: Any) -> bool:
-    return key.endswith(_LAYER_NUMBERS) and isinstance(value, list) and {type(item) for item in value} == {int}
+    return key.endswith(_LAYER_NUMBERS) and isinstance(value, list) and {type(item) for item in value} <= {int}
 
 
-def _weight_bytes(model: Architecture, layers: int) -> int:
-    """An estimate, with half again for the copies that repacking makes. Embeddings are as large as the LM head."""
-    bits = model.quantization.bits if model.quantization else 16
-    in_layers = layers * sum(linear.n * linear.k * linear.copies for linear in model.layer) * bits // 8
-    return (in_layers + 2 * 2 * sum(linear.n * linear.k for linear in model.unquantized)) * 3 // 2
+def _declares_quantization(source: Path, config: Section) -> bool:
+    if any(section.values.get("quantization_config") for section in (config, config.language_model())):
+        return True
+    described = read_config(source / _QUANTIZATION_FILE) if (source / _QUANTIZATION_FILE).is_file() else Section({})
+    return bool((described.section("quantization") or described).values.get("quant_algo"))

@@ -46,7 +46,7 @@ def limits(verdict: Verdict) -> Iterator[str]:
     results, targets = verdict.results, verdict.results.targets
     if any(target.evidence == "simulated" for target in targets):
         yield "A virtual board judges whether kernels can launch. It computes nothing, so no number was compared."
-    if any(target.scope.level == "quick" for target in targets):
+    if any(target.scope.level == "quick" and not target.scope.serve for target in targets):
         yield "The quick level takes a few checks of each kernel stage, and leaves out the sweeps and the engine."
     if models := listed(target.scope.model for target in targets if target.scope.model):
         yield _model_coverage(models, results)
@@ -75,6 +75,8 @@ def evidence_notice(results: Results) -> str:
 
 def _scope_in_brief(results: Results) -> Iterator[str]:
     targets = results.targets
+    if left_out := dict.fromkeys(part for check in results.checks for part in check.not_judged):
+        yield f"Not judged: {'; '.join(left_out)}."
     if any(map(is_torch_only, targets)):
         yield "vLLM is not installed: torch only."
     if filters := listed(option for target in targets for option in target.scope.filters):

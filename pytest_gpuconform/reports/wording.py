@@ -34,12 +34,14 @@ class Section:
 def rerun_command(target: Target, check_id: str = "") -> str:
     stack = machine.stack_options(target)
     program, prefix = (["gpuconform", "run", *stack], "--") if stack else (["pytest", "--gpuconform"], "--gpuconform-")
-    options = {"target": target.spec or target.id, "model": target.scope.model}
+    options = {"target": target.spec or target.id, "model": target.scope.model, "serve": target.scope.serve}
     words = program + [word for name, value in options.items() if value for word in (prefix + name, value)]
     return shlex.join([*words, check_id] if check_id else words)
 
 
 def paste_lines(trial: Trial, model: str | None) -> str:
+    if trial.command:
+        return trial.command
     exports = [
         f"export {shlex.quote(name)}={shlex.quote(value)}" if value else f"unset {shlex.quote(name)}"
         for name, value in trial.env.items()
@@ -93,6 +95,8 @@ def trial_entries(trials: Sequence[Trial], target: Target) -> Iterator[Entry]:
         result = f"worked; {path} passed" if measured else f"{path} found no fault; not measured on a GPU"
         yield Entry("Workaround", f"{tried} {result}. To use it:")
         yield Entry("Workaround", paste_lines(trial, target.scope.model), verbatim=True)
+        if trial.cost:
+            yield Entry("Cost", trial.cost)
 
 
 def other_sections(verdict: Verdict, columns: Sequence[Column]) -> list[Section]:

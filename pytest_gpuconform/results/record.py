@@ -73,6 +73,7 @@ class Check(Struct, kw_only=True):
     explained_by: str | None = None  # An earlier failed check of this target with the same cause.
     warnings: list[Finding] = []
     notes: list[str] = []
+    not_judged: list[str] = []  # Parts of the user's command that were replaced, hidden or skipped.
     measurements: list[Measurement] = []
     attempts: list[Attempt] = []
     seconds: float = 0.0
@@ -94,6 +95,9 @@ class Trial(Struct, kw_only=True):
     reason: str = ""
     env: dict[str, str] = {}
     serve_args: list[str] = []
+    cost: str = ""  # What the user gives up.
+    command: str | None = None  # The user's own command as it was tried, quoted for a shell.
+    not_judged: list[str] = []
 
 
 class Stack(Struct, kw_only=True):
@@ -117,6 +121,7 @@ class Scope(Struct, kw_only=True):
     level: Level = "standard"
     filters: list[str] = []  # Options that narrowed the level, as typed: "-k fp8".
     model: str | None = None
+    serve: str | None = None  # The command of --gpuconform-serve, without its secrets.
     planned: int = 0
     complete: bool = True
     stopped: str = ""  # Why it is incomplete: "interrupted", "host lost".

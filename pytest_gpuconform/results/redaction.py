@@ -28,8 +28,10 @@ def redact_check(check: Check) -> None:
 def redact_target(target: Target) -> None:
     scope = target.scope
     scope.model, scope.filters = scope.model and redact(scope.model), _lines(scope.filters)
+    scope.serve = scope.serve and redact(scope.serve)
     scope.stopped, target.stack.env = redact(scope.stopped), _variables(target.stack.env)
     for trial in target.trials:
+        trial.command = trial.command and redact(trial.command)
         trial.reason, trial.env = redact(trial.reason), _variables(trial.env)
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,9 +21,10 @@ from pytest_gpuconform.runner.process_group import ProcessGroup
 from pytest_gpuconform.runner.protocol import DUMP_STACK_AND_EXIT, Finished, Progress, Request, Setup, Started
 from pytest_gpuconform.util.files import cache_dir
 from pytest_gpuconform.util.packages import package_folder, python_command
-from pytest_gpuconform.util.text import printable
+from pytest_gpuconform.util.secrets import redact
+from pytest_gpuconform.util.text import one_line, printable
 
-_POLL_SECONDS, _DUMP_SECONDS = 0.5, 2
+_POLL_SECONDS, _DUMP_SECONDS, _QUIET_SECONDS = 0.5, 2, 20
 _OUTPUT_HEAD_BYTES, _OUTPUT_TAIL_BYTES = 64 << 10, 192 << 10
 _DRIVER_CACHE_BYTES = 4 << 30  # The most that it takes.
 _REPLIES: msgspec.json.Decoder[Started | Progress | Finished] = msgspec.json.Decoder(Started | Progress | Finished)
@@ -55,6 +56,8 @@ class ChildHandle:
         request_source, self._requests = os.pipe()
         self._replies, reply_sink = os.pipe()
         self._unread = b""
+        self.say: Callable[[str], object] = len  # Hears now and then that a long check is still at work.
+        self._began = self._said = time.monotonic()
         self._saw_compiler, self._due, self._cap = False, 0.0, 0.0
         complete = _environment({**env, simulator.LEDGER_VARIABLE: str(self._ledger_path)})
         self._group = ProcessGroup(
@@ -120,10 +123,18 @@ class ChildHandle:
                 self._saw_compiler = True
                 self._due = min(self._due + time.monotonic() - now, self._cap)
             now = time.monotonic()
+            if now - self._said > _QUIET_SECONDS:
+                self._said = now
+                self.say(f"{now - self._began:.0f} s: {self._last_line()}")
             if died or now > self._due:
                 return None
         line, _, self._unread = self._unread.partition(b"\n")
         return _REPLIES.decode(line)
+
+    def _last_line(self) -> str:
+        start = max(os.fstat(self._output.fileno()).st_size - _OUTPUT_HEAD_BYTES, 0)
+        lines = os.pread(self._output.fileno(), _OUTPUT_HEAD_BYTES, start).decode(errors="replace").strip().splitlines()
+        return one_line(redact(lines[-1]).split("] ", 1)[-1], 80) if lines else "importing"
 
     def _new_output(self) -> str:
         descriptor, start = self._output.fileno(), self._output_offset

@@ -2,26 +2,31 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 
-from pytest_gpuconform.diagnosis import Switch
+from pytest_gpuconform.device import Change
 from pytest_gpuconform.marks import Traits
 from pytest_gpuconform.runner.child_handle import ChildHandle, Execution
 from pytest_gpuconform.runner.deadlines import Deadline
 from pytest_gpuconform.runner.protocol import Setup
+from pytest_gpuconform.stack.serve import request
 from pytest_gpuconform.targets.placement import Placement
 
 
 class Executor:
-    def __init__(self, placement: Placement, plugins: list[str], lock_folder: Path | None) -> None:
+    def __init__(
+        self, placement: Placement, plugins: list[str], lock_folder: Path | None, say: Callable[[str], object] = len
+    ) -> None:
         self._placement, self._plugins = placement, plugins
         self._lock_folder = lock_folder  # Shared by the workers of one run, which could meet on a GPU.
+        self._say = say
         self._child: ChildHandle | None = None
         self._held = contextlib.ExitStack()
 
-    def run(self, check: str, traits: Traits, deadline: Deadline, switch: Switch | None = None) -> Execution:
+    def run(self, check: str, traits: Traits, deadline: Deadline, switch: Change | None = None) -> Execution:
         alone = traits.own_process or switch is not None
         if alone:
             self.stop()
@@ -36,7 +41,7 @@ class Executor:
         self._child = None
         self._held.close()
 
-    def _start(self, traits: Traits, switch: Switch | None) -> ChildHandle:
+    def _start(self, traits: Traits, switch: Change | None) -> ChildHandle:
         placement = self._placement
         peers = placement.peers[: None if traits.all_gpus else traits.gpus - 1]
         self._lock([placement.target.uuid, *(peer.uuid for peer in peers)])
@@ -47,8 +52,13 @@ class Executor:
             plugin_path=[str(Path(folder).absolute()) for folder in sys.path] if self._plugins else [],
             engine_args=dict(switch.engine_args) if switch else {},
         )
-        unset = [name for name, value in switch.env.items() if not value] if switch else []
-        child = ChildHandle(setup, placement.env_with(peers) | (switch.env if switch else {}), unset)
+        changed = switch.env if switch else {}
+        env, unset = placement.env_with(peers) | changed, [name for name, value in changed.items() if not value]
+        if traits.for_serve and (asked := request.requested(changed)):
+            # The placement comes first: it makes the board, and it has followed the command's choice of GPUs.
+            env, unset = asked.command.variables | env, list(asked.command.unset)
+        child = ChildHandle(setup, env, unset)
+        child.say = self._say
         self._held.callback(child.close)
         return child
 

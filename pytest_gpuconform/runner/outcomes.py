@@ -20,6 +20,7 @@ _KILLED = re.compile(
     r"|(?:Failed core proc\(s\): \{[^}]*:|exit(?:ed with status| code:?)) -9\b"
 )
 _MISSING_CODE = ("no-kernel-image-", "cutlass-error-internal", "ptx-newer-than-driver", "no-compiled-scaled-mm")
+_OF_MEMORY = ("out-of-memory", "kv-cache-too-small", "low-free-memory", "model-too-large")
 _NOT_THE_BOARDS_FAULT = ("out-of-memory", "kv-cache-too-small", "no-space", "gpu-busy")
 # On a real board these stop `vllm serve` too. A virtual board is offline, and does not come with this host's toolkit.
 _NOT_A_VIRTUAL_BOARDS_FAULT = ("flashinfer-download", "flashinfer-jit-toolchain")
@@ -30,7 +31,7 @@ def conclude(check: Check, execution: Execution, traits: Traits, target: Target,
     reply, seen, ledger = execution.reply, execution.seen, execution.ledger
     check.seconds = round(execution.seconds, 3)
     check.measurements, check.notes, check.affects = seen.measurements, seen.notes, seen.affects or check.affects
-    check.min_cuda = _min_cuda(ledger.ptx)
+    check.min_cuda, check.not_judged = _min_cuda(ledger.ptx), seen.not_judged
     facts = Facts.of(target, check, torch_works)
     check.warnings = [diagnosis.finding(code, facts, [evidence]) for code, evidence in seen.warnings]
     if ledger.uncertain:
@@ -79,6 +80,10 @@ def _conclude_failure(check: Check, execution: Execution, traits: Traits, target
         return
     must_work = traits.for_model or (check.stage in ENGINE_STAGES and check.affects is None)
     excused = _NOT_THE_BOARDS_FAULT + (() if target.evidence == "measured" else _NOT_A_VIRTUAL_BOARDS_FAULT)
+    # The user's own sizes are under test, so on a GPU that was free, running out of memory is their answer.
+    in_use = any(code == "low-free-memory" for code, _ in execution.seen.warnings)
+    if traits.for_serve and finding.code in _OF_MEMORY:
+        excused = (finding.code,) * in_use
     if finding.code in excused:
         check.outcome, check.finding = "unavailable", finding
     elif reply and not must_work and (refusal := diagnosis.refusal(text, facts)):

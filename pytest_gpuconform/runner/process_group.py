@@ -71,7 +71,8 @@ class ProcessGroup:
 
     def _members(self) -> Iterator[tuple[int, tuple[bytes, bytes]]]:
         """Each with its page faults and resident size. By session, since ninja gives each compiler its own group."""
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        # Under qemu, /proc itself is the folder that holds the emulated cpuinfo.
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc/self/.."))):
             fields = _read(pid, "stat").rpartition(b") ")[2].split()
             # A dead main thread shows as a zombie while the others still hold the GPU.
             if fields and int(fields[3]) == self.leader.pid and (fields[0] != b"Z" or int(fields[17]) > 1):

@@ -7,11 +7,12 @@ from collections.abc import Hashable
 import msgspec
 
 from pytest_gpuconform import diagnosis
-from pytest_gpuconform.device import FEATURES
+from pytest_gpuconform.device import FEATURES, Observations
 from pytest_gpuconform.diagnosis import Facts
-from pytest_gpuconform.marks import FIRST_LAUNCH, Traits
+from pytest_gpuconform.marks import FIRST_LAUNCH, SERVE_CHECK, Traits
 from pytest_gpuconform.results.queries import code_of
 from pytest_gpuconform.results.record import ENGINE_STAGES, NO_FAULT, Attempt, Check, Parameter
+from pytest_gpuconform.runner.candidates import Failure
 from pytest_gpuconform.runner.child_handle import Execution
 from pytest_gpuconform.runner.deadlines import deadline_for
 from pytest_gpuconform.runner.executor import Executor
@@ -20,6 +21,8 @@ from pytest_gpuconform.targets.placement import Obstacle, Placement
 
 _DEATHS_PER_KERNEL, _DEATHS_PER_STAGE = 3, 8
 _SECOND_TRIES = 12
+_OF_THE_COMMAND = ("bad-serve-flag", "too-few-gpus", "model-too-large", "model-config")
+_LAST_FRAMES = 4000  # Characters.
 _COMPILING_FRAME = re.compile(r'^ +File "[^"\n]*(?:/compil|/jit|_inductor|_dynamo|cutlass_dsl|importlib)', re.MULTILINE)
 
 
@@ -33,6 +36,8 @@ class Scheduler:
         self._last_death: dict[Hashable, str] = {}
         self._repeated: set[Hashable] = set()  # Failures that a new process has already shown again.
         self._second_tries = 0
+        self._failed_engines: list[Check] = []
+        self._seen: dict[str, Observations] = {}  # By the id of an engine check.
         self._busy: Check | None = None  # The check that found the GPU held by another program.
 
     def run_check(self, check_id: str, traits: Traits, params: dict[str, Parameter]) -> Check:
@@ -41,6 +46,7 @@ class Scheduler:
         check = self._without_running(blank, traits) or self._run(blank, traits)
         check.explained_by = self._explanation(check)
         self.checks[check_id] = check
+        self._failed_engines += [check] * (check.failed and check_id in self._seen)
         if code_of(check) == "gpu-busy" and not any(
             each.stage != "environment" and each.outcome in NO_FAULT for each in self.checks.values()
         ):
@@ -65,6 +71,19 @@ class Scheduler:
 
     def facts(self, check: Check) -> Facts:
         return Facts.of(self.target, check, self.torch_works)
+
+    def failure_of(self, check: Check, seen: Observations | None = None) -> Failure:
+        """With what an engine that failed the same way said of its alternatives."""
+        engines = (self._seen[each.id] for each in self._failed_engines if check.id in (each.id, each.explained_by))
+        seen = seen or next(engines, Observations())
+        facts = self.facts(check)
+        if check.stage in ENGINE_STAGES:
+            kernel = seen.component or diagnosis.component_of(check.log) or facts.kernel
+            latent = any("MLA" in choice for choice in seen.selected.values()) or None
+            facts = msgspec.structs.replace(facts, kernel=kernel, mla=facts.mla or latent).at(check.log[-_LAST_FRAMES:])
+        return Failure(
+            code_of(check), facts, seen.alternatives, " ".join(check.finding.evidence[:1] if check.finding else ())
+        )
 
     @property
     def torch_works(self) -> bool | None:
@@ -138,6 +157,8 @@ class Scheduler:
             check.id, traits, deadline_for(traits, self._fixed_seconds, emulated=self.target.stack.emulated)
         )
         self.target.selected |= execution.seen.selected
+        if check.stage in ENGINE_STAGES:
+            self._seen[check.id] = execution.seen
         if reply := execution.reply:
             self.properties = reply.properties
             self.target.stack.versions |= reply.versions
@@ -156,12 +177,16 @@ class Scheduler:
         if self._second_tries >= _SECOND_TRIES:
             return False
         # A virtual board gives the same answer every time, unless it merely ran out of time.
-        repeatable = self.target.evidence != "measured" or self._explanation(check) is not None
+        repeatable = (
+            self.target.evidence != "measured"
+            or code_of(check) in _OF_THE_COMMAND
+            or self._explanation(check) is not None
+        )
         return check.outcome == "timeout" or not repeatable
 
     def _explanation(self, check: Check) -> str | None:
         """The earlier failure that accounts for an engine's."""
-        if not check.failed or check.stage not in ENGINE_STAGES or not check.finding:
+        if not check.failed or check.stage not in ENGINE_STAGES or not check.finding or check.id == SERVE_CHECK:
             return None
         for earlier in self.checks.values():
             if earlier.failed and earlier.finding and earlier.finding.code == check.finding.code:

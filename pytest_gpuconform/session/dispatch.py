@@ -1,5 +1,6 @@
 """Takes over pytest's protocol: each item runs in a child, and comes back as ordinary reports."""
 
+import sys
 import time
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from pytest_gpuconform.runner.trials import try_workarounds
 from pytest_gpuconform.session.collection import check_id, parameters, target_of
 from pytest_gpuconform.session.options import Options
 from pytest_gpuconform.targets.placement import Placement
+from pytest_gpuconform.util.text import one_line
 
 # Attributes of reports. They hold JSON, which xdist carries between hosts as it is.
 CHECK_ATTRIBUTE, TARGET_ATTRIBUTE = "gpuconform_check", "gpuconform_target"
@@ -28,8 +30,10 @@ class Dispatch:
     def __init__(
         self, options: Options, placements: Sequence[Placement], traits: Mapping[str, Traits], lock_folder: Path | None
     ) -> None:
-        self._options = options
-        self._executors = {each.target.id: Executor(each, options.plugins, lock_folder) for each in placements}
+        self._options, self._target = options, ""
+        self._executors = {
+            each.target.id: Executor(each, options.plugins, lock_folder, self._say) for each in placements
+        }
         self._schedulers = {
             each.target.id: Scheduler(each, self._executors[each.target.id], options.timeout) for each in placements
         }
@@ -42,6 +46,8 @@ class Dispatch:
         scheduler, executor = self._schedulers[target], self._executors[target]
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         log(report=_report(item, "setup"))
+        self._target = target
+        self._say("starting the engine" if self._traits[identity].for_serve else "trying the GPU")
         check = scheduler.run_check(identity, self._traits[identity], parameters(item))
         item.user_properties += [
             ("outcome", check.outcome),
@@ -52,7 +58,9 @@ class Dispatch:
         if nextitem is None or target_of(nextitem) != target:
             executor.stop()
             if not item.session.shouldfail:
-                scheduler.target.trials = try_workarounds(scheduler, executor, self._traits, self._options.trial_budget)
+                scheduler.target.trials = try_workarounds(
+                    scheduler, executor, self._traits, self._options.trial_budget, self._say
+                )
         sections = [("Captured stderr call", check.log)] if check.log else []
         log(report=_report(item, "teardown", sections=sections, **self._changed_target(scheduler)))
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
@@ -65,6 +73,11 @@ class Dispatch:
         finally:
             for executor in self._executors.values():
                 executor.stop()
+
+    def _say(self, step: str) -> None:
+        """A preflight is one long check, so pytest's letters would show no progress."""
+        if self._options.preflight:
+            print(one_line(f"{self._target}: {step}"), file=sys.stderr, flush=True)
 
     def _changed_target(self, scheduler: Scheduler) -> dict[str, Any]:
         redact_target(scheduler.target)

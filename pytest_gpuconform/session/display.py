@@ -94,6 +94,21 @@ class Display:
             print(f"gpuconform: {one_line(self._recorder.write_error, 1000)}", file=sys.stderr)
 
 
+class Silence:
+    """In place of `Display`, where the caller prints the answer from the record."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self) -> tuple[str, str, str]:
+        return "", "", ""
+
+    def pytest_unconfigure(self) -> None:
+        if self._recorder.write_error:
+            print(f"gpuconform: {one_line(self._recorder.write_error, 1000)}", file=sys.stderr)
+
+
 def _introduction(target: Target) -> str:
     versions = target.stack.versions
     board = f"{target.name}, sm_{target.sm}" if target.sm else target.name

@@ -14,11 +14,13 @@ from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.models import MODEL_VARIABLE, TRUST_VARIABLE
 from pytest_gpuconform.results.record import Target
 from pytest_gpuconform.session.options import Options
+from pytest_gpuconform.stack.serve import request
 from pytest_gpuconform.targets import selection
 from pytest_gpuconform.targets.placement import Placement
 from pytest_gpuconform.util.text import one_line
 
 _ANSWER_SECONDS = 600
+_BEFORE_ANY_CHILD = ("HF_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")  # They say where the model and the GPUs are.
 # A host that loses power closes no connection.
 _SSH_OPTIONS = "-o ConnectTimeout=30 -o ServerAliveInterval=15 -o ServerAliveCountMax=4"
 _QUESTION = """
@@ -49,7 +51,19 @@ def local_targets(options: Options) -> HostTargets:
     env = {MODEL_VARIABLE: "", TRUST_VARIABLE: "1" if options.trust_remote_code else ""}
     if options.model is not None:
         env[MODEL_VARIABLE] = str(models.resolve(options.model, trust_remote_code=options.trust_remote_code).absolute())
+    env[request.VARIABLE] = ""
+    if options.serve:
+        os.environ.update(
+            {name: value for name, value in options.serve.variables.items() if name.startswith(_BEFORE_ANY_CHILD)}
+        )
+        env[request.VARIABLE] = request.prepare(options.serve, trust_remote_code=options.trust_remote_code).encode()
     placements = selection.place(options.targets)
+    if options.preflight:
+        if "vllm" not in placements[0].target.stack.versions:
+            raise InputError("vLLM is not installed here: name a release with --vllm, or an image with --image")
+        # vLLM starts on the first GPU, and takes the others that it needs.
+        first = next((each for each in placements if each.target.kind != "cpu"), placements[0])
+        placements = [each for each in placements if each is first or each.target.spec in options.targets]
     for placement in placements:
         placement.target.scope = options.scope()
     return HostTargets(placements, env)

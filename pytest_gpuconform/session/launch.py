@@ -13,7 +13,7 @@ from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.session import hosts
 from pytest_gpuconform.session.collection import ISOLATING_ARGUMENTS, SuiteCollection
 from pytest_gpuconform.session.dispatch import Dispatch
-from pytest_gpuconform.session.display import Display
+from pytest_gpuconform.session.display import Display, Silence
 from pytest_gpuconform.session.fleet import WORKER_INPUT, Assignment, Fleet
 from pytest_gpuconform.session.options import Options, read_options
 from pytest_gpuconform.session.planning import Planning
@@ -90,7 +90,9 @@ class _MainSession:
             recorder.expect(placement.target for placement in targets.placements)
             _register_checks(config, options, targets)
         config.pluginmanager.register(recorder)
-        config.pluginmanager.register(Display(config, recorder, interleaved=distributed))
+        config.pluginmanager.register(
+            Silence(recorder) if options.preflight else Display(config, recorder, interleaved=distributed)
+        )
 
     def _distribute(self, config: pytest.Config, options: Options, recorder: Recorder) -> None:
         if self._gateways:

@@ -1,6 +1,7 @@
 """The options of a run, checked before any long work."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -8,7 +9,9 @@ import pytest
 from msgspec import Struct
 
 from pytest_gpuconform.errors import InputError
+from pytest_gpuconform.marks import FIRST_LAUNCH, SERVE_CHECK
 from pytest_gpuconform.results.record import LEVELS, STAGES, Level, Scope, Stage
+from pytest_gpuconform.stack.serve.command import ServeCommand, read_command
 from pytest_gpuconform.targets import selection
 
 _Name = TypeVar("_Name", bound=str)
@@ -27,6 +30,8 @@ class Options(Struct, kw_only=True):
     trial_budget: float = _TRIAL_BUDGET_SECONDS
     model: str | None = None
     trust_remote_code: bool = False
+    serve: ServeCommand | None = None
+    preflight: bool = False  # Only that command is asked about, once for each machine.
     plugins: list[str] = []  # Of -p; children load them too.
     keyword: str = ""
     markexpr: str = ""
@@ -36,12 +41,12 @@ class Options(Struct, kw_only=True):
     def scope(self) -> Scope:
         filters = [
             *(f"--gpuconform-stage {stage}" for stage in self.stages),
-            *self.checks,
+            *(["the preflight"] if self.preflight else self.checks),
             *(f"{flag} {value}" for flag, value in (("-k", self.keyword), ("-m", self.markexpr)) if value),
             *(f"--deselect {node_id}" for node_id in self.deselect),
             *(["--lf"] if self.last_failed is not None else []),
         ]
-        return Scope(level=self.level, filters=filters, model=self.model)
+        return Scope(level=self.level, filters=filters, model=self.model, serve=str(self.serve) if self.serve else None)
 
 
 def read_options(config: pytest.Config) -> Options:
@@ -51,11 +56,15 @@ def read_options(config: pytest.Config) -> Options:
         raise InputError("--gpuconform-timeout must be more than 0 seconds")
     budget = _seconds("--gpuconform-trial-budget", option.gpuconform_trial_budget)
     stages = [stage for typed in option.gpuconform_stage or () for stage in typed.split(",")]
+    serve, secrets = (None, {}) if option.gpuconform_serve is None else read_command([option.gpuconform_serve])
+    os.environ.update(secrets)  # For fetching, and so that they are known wherever they turn up.
     return Options(
+        serve=serve,
+        preflight=option.gpuconform_preflight,
         targets=selection.normalise(option.gpuconform_target or [selection.default_spec()]),
         level=_one_of("level", option.gpuconform_level or "standard", LEVELS),
         stages=list(dict.fromkeys(_one_of("stage", stage, STAGES) for stage in stages)),
-        checks=list(option.file_or_dir or ()),
+        checks=[*(option.file_or_dir or ()), *[FIRST_LAUNCH, SERVE_CHECK] * option.gpuconform_preflight],
         timeout=timeout,
         trial_budget=_TRIAL_BUDGET_SECONDS if budget is None else budget,
         model=option.gpuconform_model,

@@ -62,6 +62,8 @@ class Planning:
         traits = self.traits[identity] = self.traits.get(identity) or traits_of(item)
         if (options.stages and traits.stage not in options.stages) or (traits.for_model and not options.model):
             return False
+        if traits.for_serve and not options.serve:
+            return False
         if self._last_failed is not None:
             return item.nodeid in self._last_failed
         if identity in options.checks or item.nodeid in options.checks:

@@ -36,7 +36,7 @@ class _Lister:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
             traits = traits_of(item)
-            if item.nodeid.startswith("suites/") and not traits.for_model:
+            if item.nodeid.startswith("suites/") and not (traits.for_model or traits.for_serve):
                 needs = {*traits.needs, *(["bf16"] if parameters(item).get("dtype") == "bf16" else [])}
                 words = [feature for feature in FEATURES if feature in needs]
                 words += [TWO_GPUS] * (traits.gpus > 1) + [OPTIONAL] * (not traits.required)

@@ -15,6 +15,7 @@ _FOLDERS = {
     "TVM_FFI_CACHE_DIR": "tvm-ffi",
     "VLLM_CACHE_ROOT": "vllm",
 }
+VARIABLES = tuple(_FOLDERS)
 
 
 def variables(root: Path, *, elsewhere: dict[str, Path]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from pytest_gpuconform.errors import Unavailable, Unsupported
 from pytest_gpuconform.models import shrink, tiny
 from pytest_gpuconform.oracles.engine import compare_top_p, reference
 from pytest_gpuconform.stack import probing, tuning
-from pytest_gpuconform.stack.engine import arguments, logprobs, memory, virtual, worker
+from pytest_gpuconform.stack.engine import arguments, checkpoints, logprobs, memory, plan, virtual, worker
 from pytest_gpuconform.stack.engine.arguments import Mode
 
 TINY_LIMITS = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 256}
@@ -43,7 +43,7 @@ def run_tiny(device: Device, variant: str, mode: Mode, *, gpus: int = 1) -> Run:
             scores = logprobs.ask(llm, reference(variant).sequences)
         else:
             scores = logprobs.Scores.empty()
-            virtual.take_steps(device, llm, _PROMPT)
+            _take_steps(device, llm)
         reports = _reports(llm)
         dtype = _dtype(llm)
     _record(device, reports[0], dtype, variant)
@@ -71,14 +71,12 @@ def run_model(device: Device, mode: Mode) -> None:
     """Start the first layers of `--gpuconform-model` with dummy weights, and confirm that they take a request."""
     assert device.model is not None
     arguments.prepare_environment(device)
-    small = shrink.write(device.model)
-    for line in small.notes:
-        device.note(line)
-    settings = _MODEL_LIMITS | memory.budget(device, cache_bytes=_MODEL_CACHE_BYTES, weight_bytes=small.weight_bytes)
+    small = shrink.write(device.model, with_code=models.trusted())
+    device.note("A pass covers start-up and kernels, not the model's quality or whether it fits in memory.")
+    settings = _MODEL_LIMITS | memory.budget(device, cache_bytes=_MODEL_CACHE_BYTES)
     # Prefix caching would tie a hybrid model's page size to the batch size, which is small here.
-    settings |= {"load_format": "dummy", "trust_remote_code": models.trusted(), "enable_prefix_caching": False}
-    if small.multimodal:
-        settings |= _language_only()
+    settings |= {"enable_prefix_caching": False, "skip_tokenizer_init": False}
+    settings |= checkpoints.settings_for(device, small, trusted=models.trusted())
     with _started(device, small.folder, mode, **settings) as llm:
         if llm.llm_engine.model_config.runner_type != "generate":
             device.note("This model generates no text, so it was started and sent no request.")
@@ -87,25 +85,24 @@ def run_model(device: Device, mode: Mode) -> None:
             count, wanted = len(output.outputs[0].token_ids), logprobs.SAMPLED_TOKENS
             device.confirm(count == wanted, "silent-wrong-output", f"asked for {wanted} tokens, and got {count}")
         else:
-            virtual.take_steps(device, llm, _PROMPT)
+            _take_steps(device, llm)
         [report] = _reports(llm)
         _record(device, report, _dtype(llm), "model")
     # vLLM turns graphs off by itself for some architectures, and those serve all the same.
     if mode != "eager" and report.graph_mode != "NONE":
         device.confirm(report.graphs_captured > 0, "graphs-not-captured", "the worker captured no CUDA graph")
-    if small.quantized and set(report.linear) == {_UNQUANTIZED} and not report.moe:
-        raise Unavailable("without the checkpoint's weights, vLLM built the model unquantized")
+    checkpoints.require_quantization(small, report)
     device.confirm(bool(report.linear or report.attention), "unrecognised", "the worker holds no layers")
 
 
 @contextlib.contextmanager
 def _started(device: Device, folder: Path, mode: Mode, **settings: Any) -> Iterator[Any]:
-    settings |= arguments.for_mode(device, mode) | {"skip_tokenizer_init": True}
-    settings["worker_extension_cls"] = f"{worker.__name__}.{worker.Inspector.__name__}"
+    settings = (
+        {"skip_tokenizer_init": True, "worker_cls": plan.WORKER_CLASS} | settings | arguments.for_mode(device, mode)
+    )
     settings = arguments.with_workaround(device, settings)
-    with tuning.first_that_fits(device):
-        with virtual.sizes_from_the_host(device):
-            llm = probing.find("vllm:LLM")(model=str(folder), **settings)
+    with plan.shared(device), tuning.first_that_fits(device):
+        llm = probing.find("vllm:LLM")(model=str(folder), **settings)
         try:
             llm.collective_rpc("gpuconform_count_replays")
             yield llm
@@ -113,11 +110,13 @@ def _started(device: Device, folder: Path, mode: Mode, **settings: Any) -> Itera
             llm.llm_engine.engine_core.shutdown()
 
 
-def _language_only() -> dict[str, Any]:
-    """Without processor files, vLLM can start a multimodal model only if it expects no media."""
-    if "language_model_only" in arguments.fields_of(probing.find("vllm:EngineArgs")):
-        return {"language_model_only": True}
-    return {"limit_mm_per_prompt": dict.fromkeys(("image", "video", "audio", "vision_chunk"), 0)}
+def _take_steps(device: Device, llm: Any) -> None:
+    virtual.take_steps(llm.llm_engine, _PROMPT)
+    device.note(
+        "The engine took prefill and decode steps; nothing is known about its tokens. To stay quick it ran in one "
+        "process, with two graph sizes at most, and without DeepGEMM's warm-up or FlashInfer's sampler, "
+        "block-FP8 and MoE kernels."
+    )
 
 
 def _reports(llm: Any) -> list[worker.Report]:

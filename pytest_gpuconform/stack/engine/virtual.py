@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
-from pytest_gpuconform.errors import Unavailable
 from pytest_gpuconform.stack import probing
 from pytest_gpuconform.stack.engine import logprobs
 
-_GARBAGE_SIZE = ("represented as a SymInt", "negative dimension", "can not be negative", "calculation overflowed")
+_SMALL = 1 << 16  # Elements. Scales, offsets and maps are smaller; weights are larger, and must stay untouched.
 _STEPS = 4  # Enough for a prefill and a decode, also where scheduling runs a step ahead.
 
 
-def take_steps(device: Device, llm: Any, prompt: dict[str, list[int]]) -> None:
+def take_steps(engine: Any, prompt: dict[str, list[int]]) -> None:
     """In place of `generate`, which may never return."""
-    llm.llm_engine.add_request("0", prompt, logprobs.top_p_sampling())
+    engine.add_request("0", prompt, logprobs.top_p_sampling())
     for _ in range(_STEPS):
-        llm.llm_engine.step()
-    device.note(
-        "The engine took prefill and decode steps; nothing is known about its tokens. To stay quick it ran in one "
-        "process, with two graph sizes at most, and without DeepGEMM's warm-up or FlashInfer's sampler, "
-        "block-FP8 and MoE kernels."
-    )
+        engine.step()
 
 
 def hide_flashinfer_moe() -> None:
@@ -36,34 +29,59 @@ def hide_flashinfer_moe() -> None:
             setattr(probes, name, lambda: False)
 
 
-@contextlib.contextmanager
-def sizes_from_the_host(device: Device) -> Iterator[None]:
-    """For loading weights. A few torch ops have a kernel work out their output's size, which is garbage here.
+def sizes_from_the_host(device: Device) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if device.computes else small_ops_on_the_host()
 
-    Scales were copied to the board, so for the two ops that vLLM uses on them, the host can work the size out instead.
-    """
-    if device.computes:
-        yield
-        return
-    repeat, unique = torch.Tensor.repeat_interleave, torch.unique
 
-    def sized_repeat(tensor: torch.Tensor, repeats: Any, *arguments: Any, **options: Any) -> torch.Tensor:
-        if type(repeats) is torch.Tensor and repeats.is_cuda and repeats.numel() > 1:
-            options.setdefault("output_size", sum(repeats.tolist()))
-        return repeat(tensor, repeats, *arguments, **options)
+def small_ops_on_the_host() -> contextlib.AbstractContextManager[object]:
+    """For loading weights, where host code reads scales and sizes back. The board still validates each launch."""
 
-    def host_unique(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-        plain = not (arguments or options)
-        return unique(tensor.cpu()).to(tensor.device) if plain else unique(tensor, *arguments, **options)
+    class OnTheHost(probing.find("torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
+        def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+            return _also_on_the_host(op, arguments, options or {})
 
-    package = probing.find("torch")  # Not the deferred stand-in, which would keep the replacement to itself.
-    torch.Tensor.repeat_interleave, package.unique = sized_repeat, host_unique
-    try:
-        yield
-    except RuntimeError as error:
-        if any(symptom in str(error) for symptom in _GARBAGE_SIZE):
-            raise Unavailable(f"host code used a size that a virtual board does not compute: {error}") from error
-        raise
-    finally:
-        del torch.Tensor.repeat_interleave  # It is inherited.
-        package.unique = unique
+    mode: contextlib.AbstractContextManager[object] = OnTheHost()
+    return mode
+
+
+def _also_on_the_host(op: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    trees = torch.utils._pytree
+    inputs = _on_the_board(trees.tree_leaves((arguments, options)))
+    if op.namespace != "aten" or op.is_view or "empty" in op.__name__ or any(t.numel() > _SMALL for t in inputs):
+        return op(*arguments, **options)
+
+    def compute() -> Any:
+        host_arguments, host_options = trees.tree_map(_for_the_host, (arguments, options))
+        return op(*host_arguments, **host_options)
+
+    if inputs and torch.Tag.dynamic_output_shape in op.tags and op.overloadpacket is not torch.ops.aten.index:
+        return trees.tree_map_only(torch.Tensor, lambda result: result.to(inputs[0].device), compute())
+    result = op(*arguments, **options)
+    outputs = trees.tree_leaves(result)
+    copied = op.overloadpacket in (torch.ops.aten._to_copy, torch.ops.aten.copy_)
+    tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
+    if (_on_the_board(outputs) or (copied and inputs)) and all(0 < each.numel() <= _SMALL for each in tensors):
+        # The CPU lacks some types, and indices that larger ops left uncomputed can be out of range.
+        with contextlib.suppress(RuntimeError, IndexError, TypeError):
+            for output, value in zip(outputs, trees.tree_leaves(compute()), strict=True):
+                _for_the_host(output).copy_(value)
+    return result
+
+
+def _on_the_board(values: list[Any]) -> list[torch.Tensor]:
+    return [value for value in values if isinstance(value, torch.Tensor) and value.is_cuda]
+
+
+def _for_the_host(value: Any) -> Any:
+    """A virtual board's memory is the host's, so a CPU tensor can share it."""
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    if isinstance(value, torch.Generator):
+        return torch.Generator().manual_seed(value.initial_seed())
+    if not (isinstance(value, torch.Tensor) and value.is_cuda):
+        return value
+    storage = value.untyped_storage()
+    shared = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    return torch.empty(0, dtype=value.dtype, device="cpu").set_(
+        shared, value.storage_offset(), value.shape, value.stride()
+    )

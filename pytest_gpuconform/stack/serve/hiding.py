@@ -1,0 +1,52 @@
+"""What a virtual board keeps from vLLM, since it would download, compile for minutes, or see the host's memory."""
+
+import os
+from typing import Any
+
+from pytest_gpuconform.deferred import torch
+from pytest_gpuconform.device import Device
+from pytest_gpuconform.stack.probing import find, find_optional
+from pytest_gpuconform.stack.serve.command import ServeCommand
+
+HIDDEN = "a virtual board does not build FlashInfer's kernels"
+
+
+def hide_flashinfer(device: Device, command: ServeCommand) -> None:
+    """vLLM then takes its next choice. A command that asks for FlashInfer gets as far as the first build."""
+    device.leave_out("FlashInfer's kernels, the sampler among them")
+    os.environ["FLASHINFER_DISABLE_JIT"] = "1"
+    flags = " ".join(word for flag in command.flags if "backend" in " ".join(flag.words) for word in flag.values)
+    variables = [name for name, value in command.env.items() if value != "0" and "SAMPLER" not in name]
+    if "flashinfer" in f"{flags} {variables}".lower():
+        return
+    probes = find_optional("vllm.utils.flashinfer")
+    for name in dir(probes):
+        if name.startswith("has_flashinfer"):
+            setattr(probes, name, lambda *_, **__: False)
+    if backend := find_optional("vllm.v1.attention.backend:AttentionBackend"):
+        validate = backend.validate_configuration.__func__
+
+        def validate_or_hide(cls: Any, *arguments: Any, **options: Any) -> Any:
+            reasons = validate(cls, *arguments, **options)
+            return reasons or ([HIDDEN] if "flashinfer" in cls.__module__ else [])
+
+        backend.validate_configuration = classmethod(validate_or_hide)
+
+
+def was_in_the_way(error: BaseException) -> bool:
+    text = f"{type(error).__name__}: {error}"
+    causes = error.__cause__ or error.__context__
+    hidden = any(sign in text for sign in (HIDDEN, "MissingJITCacheError", "FLASHINFER_DISABLE_JIT"))
+    return hidden or (causes is not None and was_in_the_way(causes))
+
+
+def pose_unified_memory() -> None:
+    """vLLM takes an integrated GPU's free memory from the system, which here must be the board's."""
+    psutil = find("psutil")
+    real = psutil.virtual_memory
+
+    def of_the_board() -> Any:
+        free, total = torch.cuda.mem_get_info()
+        return real()._replace(total=total, available=free)
+
+    psutil.virtual_memory = of_the_board

@@ -1,0 +1,14 @@
+"""The command of `--gpuconform-serve`: its engine starts, and the kernels that it selected give the right numbers."""
+
+from pytest_gpuconform.device import Device
+from pytest_gpuconform.marks import check
+from pytest_gpuconform.stack.serve import request, selected, start
+
+pytestmark = check(stage="startup", level="quick", needs=("vllm",), for_serve=True, all_gpus=True, seconds=1800)
+
+
+def test_command_starts(device: Device) -> None:
+    asked = request.requested()
+    assert asked is not None
+    started = start.start(device, asked)
+    selected.expect_right_numbers(device, started)
