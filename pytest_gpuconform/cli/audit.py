@@ -1,30 +1,39 @@
 """gpuconform audit"""
 
-import platform
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
+from pytest_gpuconform.audit.folders import read_directory
+from pytest_gpuconform.audit.inventory import Inventory
 from pytest_gpuconform.audit.result import Audit
 from pytest_gpuconform.audit.sources import read_sources
 from pytest_gpuconform.audit.summary import audit
 from pytest_gpuconform.boards import Board, Version, named_boards, parse_board
 from pytest_gpuconform.cli import output
+from pytest_gpuconform.environments import machines
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.reports import audit as reports
 from pytest_gpuconform.util.files import write_atomically
 
-_MACHINES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
-
 
 @click.command(short_help="Show which kernels a wheel has for which board, without running anything.")
 @click.argument("sources", nargs=-1, metavar="[WHEEL|DIR|vllm==VERSION]...")
-@click.option("--board", "boards", multiple=True, metavar="BOARD[@CUDA]", help="Repeatable. Default: all named boards.")
-@click.option("--platform", "machine", metavar="ARCH", help="x86_64 or aarch64, for vllm==VERSION. Default: this host.")
+@click.option("--board", "boards", multiple=True, metavar="BOARD[@DRIVER]", help="Repeatable. Default: all of them.")
+@click.option("--image", "images", multiple=True, metavar="IMAGE", help="Also read this image; repeatable.")
+@click.option(
+    "--platform", metavar="ARCH", help="x86_64 or aarch64, for vllm==VERSION or an image. Default: this host."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the audit as JSON.")
 @click.option("--out", type=output.PATH, metavar="DIR", help="Also write audit.json, audit.html and audit.md there.")
 def command(
-    sources: tuple[str, ...], boards: tuple[str, ...], machine: str | None, as_json: bool, out: Path | None
+    sources: tuple[str, ...],
+    images: tuple[str, ...],
+    boards: tuple[str, ...],
+    platform: str | None,
+    as_json: bool,
+    out: Path | None,
 ) -> int:
     """Judge each kernel family of torch and vLLM on each board, by the GPU code in their libraries.
 
@@ -34,7 +43,9 @@ def command(
     asked = _boards(boards)
     if out and out.exists() and not out.is_dir():
         raise InputError(f"--out {out}: not a directory")
-    result = audit(read_sources(sources, _machine(machine), output.say), asked)
+    machine = machines.parse(platform)
+    inventories = read_sources(sources, machine or machines.HOST, output.say) if sources or not images else []
+    result = audit([*inventories, *(each for image in images for each in _read_image(image, machine))], asked)
     if out:
         _write_files(result, out)
     text = (
@@ -63,10 +74,11 @@ def _boards(options: tuple[str, ...]) -> list[tuple[Board, Version | None]]:
     return list(dict.fromkeys(boards))
 
 
-def _machine(option: str | None) -> str:
-    """Also takes a wheel's or Docker's spelling, as in manylinux_2_28_aarch64 or linux/arm64."""
-    spelled = (platform.machine() if option is None else option).lower()
-    machine = next((machine for name, machine in _MACHINES.items() if spelled.endswith(name)), None)
-    if machine is None and option is not None:
-        raise InputError(f"unknown platform {option!r}: use x86_64 or aarch64")
-    return machine or spelled
+def _read_image(typed: str, machine: str | None) -> list[Inventory]:
+    from pytest_gpuconform.environments import images  # A cached audit of a wheel must not wait for its imports.
+
+    image = images.fetch(typed, machine, output.say)
+    found = [inventory for inventory in read_directory(image.root) if inventory.holds("vllm")]
+    if not found:
+        raise InputError(f"the image {image.name} has no vLLM")
+    return [replace(each, location=image.name + each.location.removeprefix(str(image.root))) for each in found]

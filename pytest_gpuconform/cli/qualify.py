@@ -1,14 +1,15 @@
 """gpuconform qualify"""
 
 import os
-import sys
 from pathlib import Path
 
 import click
 
 from pytest_gpuconform.cli import output, verify
 from pytest_gpuconform.cli.output import PATH
-from pytest_gpuconform.environments.suite_run import LOG_NAME, run_suite
+from pytest_gpuconform.environments import machines
+from pytest_gpuconform.environments.choice import StackChoice, stack_options
+from pytest_gpuconform.environments.suite_run import LOG_NAME, prepare, run_suite
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.qualify import bundle
 from pytest_gpuconform.reports import require_writable
@@ -27,7 +28,9 @@ _EXTRAS = (LOG_NAME, "matrix.html", "matrix.md", "bug-report.md")
 @click.option("--timeout", metavar="S", help="A fixed deadline for one check.")
 @click.option("--out", metavar="DIR", type=PATH, default="gpuconform-report", show_default=True, help="Report folder.")
 @click.option("--bundle", "file", metavar="FILE", type=PATH, help=f"[default: DIR/{_BUNDLE_NAME}]")
+@stack_options
 def command(
+    stack: StackChoice,
     targets: tuple[str, ...],
     waivers_file: Path | None,
     jobs: str | None,
@@ -39,6 +42,8 @@ def command(
     specs = selection.normalise(targets or ["cuda"])
     if unreal := [spec for spec in specs if not spec.startswith("cuda")]:
         raise InputError(f"only real GPUs can qualify: use --target cuda or cuda:N, not {unreal[0]}")
+    if stack.platform not in (None, machines.HOST):
+        raise InputError(f"only real GPUs can qualify, and {stack.platform} code cannot use those of this host")
     arguments = ["--gpuconform-level=full", *(f"--gpuconform-target={spec}" for spec in specs)]
     arguments += ["-n", jobs] if jobs else []
     arguments += [f"--gpuconform-timeout={timeout}"] if timeout else []
@@ -50,8 +55,11 @@ def command(
     if os.path.isdir(file):
         raise InputError(f"--bundle takes the name of a file, and {file} is a folder")
     require_writable(file.parent)
+    require_writable(out)
 
-    results = run_suite(sys.executable, arguments, out, os.environ, lambda chunk: click.echo(chunk, nl=False))
+    results = run_suite(
+        prepare(stack, output.say), arguments, out, output.say, lambda chunk: click.echo(chunk, nl=False)
+    )
     extras = {name: (out / name).read_bytes() for name in _EXTRAS if (out / name).exists()}
     qualification = bundle.write_bundle(file, results, waived, extras)
     output.say(f"Wrote {file}; `gpuconform verify` checks it without a GPU")

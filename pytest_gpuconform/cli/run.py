@@ -1,5 +1,6 @@
 """`gpuconform run`: pytest --gpuconform with short option names."""
 
+import os
 from collections.abc import Sequence
 
 import click
@@ -11,7 +12,7 @@ from pytest_gpuconform.environments.suite_run import run_in
 from pytest_gpuconform.session import launch
 
 _SHORTENED = ("target", "level", "stage", "out", "timeout", "model", "trust-remote-code", "baseline", "waivers")
-_LONG_NAMES = {f"--{name}": f"--gpuconform-{name}" for name in (*_SHORTENED, "trial-budget")}
+_LONG_NAMES = {f"--{name}": f"--gpuconform-{name}" for name in (*_SHORTENED, "trial-budget", "serve")}
 _EXIT_STATUSES = {
     pytest.ExitCode.OK: 0,
     pytest.ExitCode.USAGE_ERROR: 2,
@@ -32,6 +33,7 @@ def command(arguments: tuple[str, ...], stack: StackChoice) -> int:
       --out DIR            where the reports go (gpuconform-report)
       --timeout S          a fixed deadline for one check
       --model M            also check this model: a folder, config.json or hub name
+      --serve COMMAND      also check this `vllm serve` command
       --trust-remote-code  let that model run code of its own
       --baseline F         an earlier results.json; only regressions fail the run
       --waivers F          a TOML file of known failures
@@ -40,6 +42,7 @@ def command(arguments: tuple[str, ...], stack: StackChoice) -> int:
     Other arguments go to pytest: check ids, -k, -x, --lf, -n, --tx, --junitxml, --html.
     """
     if stack.is_here:
+        os.environ.update(stack.variables)
         return exit_status(launch.run_pytest(["--gpuconform", *long_names(arguments)]))
     return exit_status(run_in(stack, long_names(arguments), say=output.say))
 

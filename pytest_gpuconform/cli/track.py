@@ -7,7 +7,8 @@ import click
 
 from pytest_gpuconform.cli import output
 from pytest_gpuconform.cli.output import PATH
-from pytest_gpuconform.environments import venvs
+from pytest_gpuconform.environments import machines, store
+from pytest_gpuconform.environments.choice import named_variables
 from pytest_gpuconform.environments.releases import Release, parse_releases
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.reports import require_writable
@@ -21,13 +22,18 @@ from pytest_gpuconform.verdict.waivers import load_waivers
 
 
 @click.command(short_help="Run several vLLM releases, and draw releases by boards.")
-@click.argument("versions", metavar="VERSION...", nargs=-1)
+@click.argument("versions", metavar="[VERSION]...", nargs=-1)
+@click.option("--image", "images", metavar="IMAGE", multiple=True, help="Also run in this image; repeatable.")
+@click.option("--platform", metavar="ARCH", help="x86_64 or aarch64. On x86_64, aarch64 runs under qemu.")
+@click.option("--network", is_flag=True, help="Let the images use this host's network.")
+@click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="A variable for each run; repeatable.")
 @click.option("--target", "targets", metavar="T", multiple=True, help="As for `run`; repeatable.")
 @click.option("--level", type=click.Choice(LEVELS, case_sensitive=False), default="standard", show_default=True)
 @click.option("--stage", "stages", metavar="S", type=click.Choice(STAGES, False), multiple=True, help="Repeatable.")
 @click.option("--check", "checks", metavar="ID", multiple=True, help="Only this check; repeatable.")
 @click.option("-k", "keyword", metavar="EXPR", help="Only the checks that match, as in pytest.")
 @click.option("--model", metavar="M", help="Also check this model: a folder, config.json or hub name.")
+@click.option("--serve", metavar="COMMAND", help="Also check this `vllm serve` command.")
 @click.option("--timeout", metavar="S", type=click.FloatRange(0, min_open=True), help="Deadline for one check.")
 @click.option("--trial-budget", metavar="S", type=click.FloatRange(0), help="Seconds per target for workarounds.")
 @click.option("--jobs", "-n", metavar="N", help="How many targets run at once, or `auto`.")
@@ -39,12 +45,17 @@ from pytest_gpuconform.verdict.waivers import load_waivers
 @click.option("--clear-cache", is_flag=True, help="Remove the cached environments first.")
 def command(
     versions: tuple[str, ...],
+    images: tuple[str, ...],
+    platform: str | None,
+    network: bool,
+    env: tuple[str, ...],
     targets: tuple[str, ...],
     level: str,
     stages: tuple[str, ...],
     checks: tuple[str, ...],
     keyword: str | None,
     model: str | None,
+    serve: str | None,
     timeout: float | None,
     trial_budget: float | None,
     jobs: str | None,
@@ -57,33 +68,37 @@ def command(
 ) -> int:
     """Run the suite on each VERSION: a vLLM release, a range (0.16.0..0.21.0), a wheel file or an interpreter.
 
+    Each --image runs after those, in the order given.
     Writes each release's reports to DIR/VERSION/ and the merged matrix to DIR/. Exits 1 on any fault.
     """
     if jobs and jobs != "auto" and not (jobs.isascii() and jobs.isdigit()):
         raise InputError(f"--jobs takes a number or `auto`, not {jobs!r}")
-    if not versions and not clear_cache:
-        raise InputError("name at least one vLLM version, wheel file or interpreter")
+    if not (versions or images or clear_cache):
+        raise InputError("name at least one vLLM version, wheel file, interpreter or --image")
     options = [
         *(("gpuconform-target", target) for target in selection.normalise(targets)),
         *(("gpuconform-stage", stage) for stage in stages),
         ("gpuconform-level", level),
         ("gpuconform-model", os.path.abspath(model) if model and os.path.exists(model) else model),
+        ("gpuconform-serve", serve),
         ("gpuconform-timeout", timeout),
         ("gpuconform-trial-budget", trial_budget),
     ]
     arguments = [f"--{name}={value}" for name, value in options if value is not None]
     arguments += ["-k", keyword] if keyword else []
     waived = load_waivers(waivers) if waivers else []
-    releases = parse_releases(versions)
+    releases = parse_releases(versions, machines.parse(platform), images)
     if bisect and len(releases) < 2:
         raise InputError("--bisect needs at least two releases, or a range such as 0.16.0..0.35.0")
     if clear_cache:
-        output.say(f"Removed {venvs.clear_cache()}")
+        output.say(f"Removed {store.clear('releases')}")
     if not releases:
         return 0
     require_writable(out)
 
-    tracker = Tracker([*arguments, *checks], out, output.say, jobs, not fresh, newest_dependencies)
+    tracker = Tracker(
+        [*arguments, *checks], out, output.say, jobs, not fresh, newest_dependencies, network, named_variables(env)
+    )
     if bisect:
         _bisect(tracker, releases, out / "bisect.txt")
     else:

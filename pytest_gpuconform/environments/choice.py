@@ -1,8 +1,9 @@
 """Which stack to run in, as `run`, `preflight` and `qualify` take it."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import click
@@ -19,10 +20,22 @@ class StackChoice:
     image: str | None = None
     platform: str | None = None  # "x86_64" or "aarch64".
     network: bool = False  # For an image.
+    variables: dict[str, str] = field(default_factory=dict)  # An image sees none of the user's but these.
 
     @property
     def is_here(self) -> bool:
         return self.vllm is None and self.image is None and self.platform in (None, machines.HOST)
+
+
+def named_variables(settings: Iterable[str]) -> dict[str, str]:
+    """As Docker reads them: a name alone takes this process's value, if it has one."""
+    variables = {}
+    for name, equals, value in (setting.partition("=") for setting in settings):
+        if name.split() != [name]:
+            raise InputError(f"{name!r} is not the name of a variable")
+        if equals or name in os.environ:
+            variables[name] = value if equals else os.environ[name]
+    return variables
 
 
 def stack_options(command: Callable[..., int]) -> Callable[..., int]:
@@ -32,10 +45,15 @@ def stack_options(command: Callable[..., int]) -> Callable[..., int]:
     @click.option("--image", metavar="IMAGE", help="Run in a registry's image, a saved one, an OCI layout or a root.")
     @click.option("--platform", metavar="ARCH", help="x86_64 or aarch64. On x86_64, aarch64 runs under qemu.")
     @click.option("--network", is_flag=True, help="Let the image use this host's network.")
+    @click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="A variable for the run; repeatable.")
     @functools.wraps(command)
-    def with_stack(vllm: str | None, image: str | None, platform: str | None, network: bool, **others: Any) -> int:
+    def with_stack(
+        vllm: str | None, image: str | None, platform: str | None, network: bool, env: tuple[str, ...], **others: Any
+    ) -> int:
         if vllm is not None and image is not None:
             raise InputError("give --vllm or --image, not both: an image brings its own vLLM")
-        return command(stack=StackChoice(vllm, image, machines.parse(platform), network), **others)
+        return command(
+            stack=StackChoice(vllm, image, machines.parse(platform), network, named_variables(env)), **others
+        )
 
     return with_stack

@@ -1,82 +1,157 @@
-"""Runs the suite in an interpreter of the caller's choice, and keeps what it printed."""
+"""Runs the suite in any stack: this environment, a release for either architecture, or an image."""
 
+import contextlib
 import os
+import re
+import shutil
 import signal
-import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from types import MappingProxyType
 from typing import BinaryIO
 
+from pytest_gpuconform.environments import image_environment, image_run, images, machines, venvs
 from pytest_gpuconform.environments.choice import StackChoice
+from pytest_gpuconform.environments.environment import Environment
 from pytest_gpuconform.environments.mounts import Mount
+from pytest_gpuconform.environments.named_paths import named_in
+from pytest_gpuconform.environments.programs import Say
 from pytest_gpuconform.environments.releases import parse_releases
-from pytest_gpuconform.environments.venvs import prepare
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.reports import require_writable
 from pytest_gpuconform.results import result_file
 from pytest_gpuconform.results.record import Results
 from pytest_gpuconform.runner.process_group import ProcessGroup
+from pytest_gpuconform.targets import selection
+from pytest_gpuconform.util.packages import python_command
 from pytest_gpuconform.util.text import one_line
 
 LOG_NAME = "run.log"
 _TAIL_BYTES = 4096
+_BOARD_UNDER_QEMU = "sim:gb10"
+_HOME = re.compile(r"(?<![^= ])~(?=/)")  # An image has another.
+
+
+def prepare(choice: StackChoice, say: Say, mounts: Sequence[Mount] = ()) -> Environment:
+    """Makes the stack, or finds it in the cache."""
+    if choice.image is not None:
+        image = images.fetch(choice.image, choice.platform, say)
+        return image_environment.prepare(image, say, choice.variables, mounts, network=choice.network)
+    if choice.is_here:
+        environment = Environment(Path(sys.executable), dict(os.environ), None)
+    else:
+        release, *others = parse_releases([_installed_vllm() if choice.vllm is None else choice.vllm], choice.platform)
+        if others:
+            raise InputError(f"--vllm takes one release, and {choice.vllm} is a range: use `gpuconform track`")
+        environment = venvs.prepare(release, newest_dependencies=False, say=say)
+    return replace(environment, variables=environment.variables | choice.variables)
 
 
 def run_in(
     choice: StackChoice,
     arguments: Sequence[str],
     *,
-    say: Callable[[str], None],
+    say: Say,
     output: BinaryIO | None = None,
     variables: Mapping[str, str] = MappingProxyType({}),
     mounts: Sequence[Mount] = (),
 ) -> int:
     """Runs `pytest --gpuconform ARGUMENTS` in the chosen stack and the user's folder. Returns pytest's exit status."""
-    python, env = Path(sys.executable), dict(os.environ)
-    if not choice.is_here:
-        (release,) = parse_releases([choice.vllm or ""])
-        environment = prepare(release, newest_dependencies=False, say=say)
-        python, env = environment.python, environment.variables
-    start = "import sys; sys.path[:] = filter(None, sys.path); import pytest; sys.exit(pytest.console_main())"
-    command = [str(python), "-c", start, "--gpuconform", *arguments]
-    return subprocess.run(command, env=env | dict(variables), stdout=output, stderr=output).returncode
+    named = named_in(arguments, Path.cwd())
+    # Before gigabytes are fetched.
+    _targets(named.targets, emulated=choice.platform not in (None, machines.HOST))
+    require_writable(named.out)
+    environment = prepare(replace(choice, variables={**variables, **choice.variables}), say, mounts)
+    with _started(environment, arguments, output, say) as group:
+        return _finish(group, group.leader.wait)
 
 
 def run_suite(
-    python: Path | str,
-    arguments: Sequence[str],
-    folder: Path,
-    env: Mapping[str, str],
-    echo: Callable[[bytes], object] = len,
+    environment: Environment, arguments: Sequence[str], folder: Path, say: Say, echo: Callable[[bytes], object] = len
 ) -> Results:
-    """Runs in `folder`, where no checkout of vLLM can shadow the installed one, and writes its reports there."""
-    command = [str(python), "-m", "pytest", "--gpuconform", "--gpuconform-out=.", "--color=no", *arguments]
-    inherited = {name: value for name, value in env.items() if not name.startswith("PYTEST_")}
+    """Writes the reports to `folder`, with all that the run printed."""
+    inherited = {name: value for name, value in environment.variables.items() if not name.startswith("PYTEST_")}
+    own = [f"--gpuconform-out={folder}", f"-ocache_dir={folder.absolute()}/.pytest_cache", "--color=no"]
     require_writable(folder)
     earlier = _written_at(folder)
-    with (folder / LOG_NAME).open("wb", buffering=0) as log:
-        _run(command, folder, inherited, lambda chunk: (log.write(chunk), echo(chunk)))
+    read_end, write_end = os.pipe()
+    with (
+        open(read_end, "rb", buffering=0) as output,
+        open(write_end, "wb") as sink,
+        (folder / LOG_NAME).open("wb", buffering=0) as log,
+        _started(replace(environment, variables=inherited), [*own, *arguments], sink, say) as group,
+    ):
+        sink.close()
+        _finish(group, lambda: [(log.write(chunk), echo(chunk)) for chunk in iter(lambda: output.read(65536), b"")])
     if _written_at(folder) in (None, earlier):
         raise InputError(_last_words(folder / LOG_NAME))
     return result_file.load(folder)
 
 
-def _run(command: list[str], folder: Path, env: Mapping[str, str], take: Callable[[bytes], object]) -> None:
-    read_end, write_end = os.pipe()
-    with open(read_end, "rb", buffering=0) as output:
-        with open(write_end, "wb") as sink:
-            group = ProcessGroup(command, env=env, cwd=folder, output=sink, pass_fds=())
-        try:
-            while chunk := output.read(65536):
-                take(chunk)
-        except KeyboardInterrupt:  # Let it write its partial result; a second Ctrl-C does not wait.
-            group.leader.send_signal(signal.SIGINT)
-            take(output.read())
-            raise
-        finally:
-            group.kill()
+@contextlib.contextmanager
+def _started(
+    environment: Environment, arguments: Sequence[str], output: BinaryIO | None, say: Say
+) -> Iterator[ProcessGroup]:
+    cwd = Path.cwd()
+    named = named_in(arguments, cwd)
+    targets = _targets(named.targets, emulated=environment.emulated)
+    added = [f"--gpuconform-target={spec}" for spec in targets if environment.emulated and not named.targets]
+    command = [str(environment.python), *python_command("pytest", "--gpuconform", *added)[1:]]
+    variables, descriptors = environment.variables, []
+    with contextlib.ExitStack() as undo:
+        if environment.sandbox:
+            sandbox, variables = image_run.equipped(environment, environment.sandbox, named, targets, say)
+            sandbox = undo.enter_context(image_run.reports_taken_back(sandbox, named))
+            command += [_HOME.sub(lambda home: os.path.expanduser(home[0]), word) for word in arguments]
+            command += [f"-ocache_dir={image_environment.CACHE}/pytest", "--self-contained-html"]
+            variables = {"COLUMNS": str(shutil.get_terminal_size().columns), **variables}
+            command, descriptor = undo.enter_context(sandbox.command(command, variables, cwd))
+            variables, descriptors = {}, [descriptor]
+        else:
+            command += arguments
+        group = ProcessGroup(command, env=variables, cwd=cwd, output=output, pass_fds=descriptors)
+        undo.callback(group.kill)
+        if threading.current_thread() is threading.main_thread():  # `docker stop` leaves a partial result too.
+            undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield group
+
+
+def _finish(group: ProcessGroup, wait: Callable[[], object]) -> int:
+    try:
+        wait()
+    except KeyboardInterrupt:  # Let it write its partial result; a second Ctrl-C does not wait.
+        _interrupt(group.leader.pid)
+        wait()
+        raise
+    return group.leader.wait()
+
+
+def _interrupt(process_group: int) -> None:
+    """As a terminal would, but for bwrap, which would die and take the run with it."""
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid) == process_group and Path(f"/proc/{pid}/comm").read_bytes() != b"bwrap\n":
+                os.kill(pid, signal.SIGINT)
+
+
+def _targets(typed: Sequence[str], *, emulated: bool) -> list[str]:
+    if not emulated:
+        return selection.normalise(typed or [selection.default_spec()])
+    specs = selection.normalise(typed or [_BOARD_UNDER_QEMU])
+    if real := [spec for spec in specs if spec == "auto" or spec.startswith("cuda")]:
+        raise InputError(f"an emulated stack cannot use this host's GPUs: name a virtual board, not {real[0]}")
+    return specs
+
+
+def _installed_vllm() -> str:
+    try:
+        return metadata.version("vllm").partition("+")[0]
+    except metadata.PackageNotFoundError as error:
+        raise InputError("--platform needs --vllm VERSION or --image IMAGE, since vLLM is not installed") from error
 
 
 def _written_at(folder: Path) -> int | None:

@@ -5,6 +5,7 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.results.record import Stack
 from pytest_gpuconform.util.packages import package_folder, torch_build
 
+# Set by whoever starts the suite under qemu or in an image: from inside, neither shows.
+EMULATED_VARIABLE, IMAGE_VARIABLE = "GPUCONFORM_EMULATED", "GPUCONFORM_IMAGE"
 _DISTRIBUTIONS = {
     "torch": ("torch",),
     "vllm": ("vllm",),
@@ -41,7 +44,11 @@ _STEERING_VARIABLES = """
 def fingerprint() -> Stack:
     torch_folder = package_folder("torch")
     if torch_folder is None:
-        raise InputError("torch is not installed here: install pytest-gpuconform into the environment that holds vLLM")
+        raise InputError(
+            "torch is not installed here: install pytest-gpuconform into the environment that holds vLLM, "
+            "or use `gpuconform run` with --vllm VERSION or --image IMAGE"
+        )
+    emulated, image = bool(os.environ.get(EMULATED_VARIABLE)), os.environ.get(IMAGE_VARIABLE) or None
     build = torch_build(torch_folder)
     versions = {name: version for name, names in _DISTRIBUTIONS.items() if (version := _installed_version(names))}
     versions["torch"] = build.get("__version__") or versions.get("torch", "unknown")  # With its "+cu128".
@@ -49,10 +56,12 @@ def fingerprint() -> Stack:
         python=platform.python_version(),
         os=platform.platform(),
         host_arch=platform.machine(),
+        emulated=emulated,
+        image=image,
         versions=versions,
         torch_cuda=build.get("cuda"),
         arch_lists=audit.installed_arch_lists() if "vllm" in versions else {},
-        tools=_tools(),
+        tools=_tools(own_only=emulated and not image),
         env={name: os.environ[name] for name in _STEERING_VARIABLES.split() if name in os.environ},
     )
 
@@ -61,9 +70,10 @@ def _installed_version(names: tuple[str, ...]) -> str | None:
     return next((found.version for name in names for found in metadata.distributions(name=name)), None)
 
 
-def _tools() -> dict[str, str]:
+def _tools(*, own_only: bool) -> dict[str, str]:
+    """`own_only` leaves out the tools of the host, for a stack of another architecture."""
     toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "bin")
-    search = os.pathsep.join([str(toolkit), os.environ.get("PATH", "")])
+    search = f"{sys.prefix}/bin" if own_only else os.pathsep.join([str(toolkit), os.environ.get("PATH", "")])
     triton = package_folder("triton")
     paths = {
         "nvcc": shutil.which("nvcc", path=search),

@@ -1,6 +1,7 @@
 """Runs one request in the environment of each release, once, and joins the results."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import platform
@@ -11,9 +12,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pytest_gpuconform import __version__
+from pytest_gpuconform.environments import venvs
+from pytest_gpuconform.environments.choice import StackChoice
+from pytest_gpuconform.environments.environment import Environment
 from pytest_gpuconform.environments.releases import InstallError, Release
-from pytest_gpuconform.environments.suite_run import LOG_NAME, run_suite
-from pytest_gpuconform.environments.venvs import Environment, digest, prepare
+from pytest_gpuconform.environments.store import digest
+from pytest_gpuconform.environments.suite_run import LOG_NAME, prepare, run_suite
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.reports import summary
 from pytest_gpuconform.results import result_file
@@ -21,6 +25,7 @@ from pytest_gpuconform.results.merge import merge
 from pytest_gpuconform.results.queries import unfinished
 from pytest_gpuconform.results.record import Results, Scope, Stack
 from pytest_gpuconform.util.files import write_atomically
+from pytest_gpuconform.util.secrets import redact
 from pytest_gpuconform.verdict.rules import decide
 
 _REQUEST_NAME = "request.json"
@@ -36,6 +41,8 @@ class Tracker:
     jobs: str | None = None  # Apart from the arguments, since it changes no result.
     resume: bool = True
     newest_dependencies: bool = False
+    network: bool = False  # For images.
+    variables: dict[str, str] = field(default_factory=dict)
     results: dict[Release, Results] = field(default_factory=dict)
     problems: dict[Release, str] = field(default_factory=dict)
 
@@ -44,8 +51,7 @@ class Tracker:
         if release not in self.results and release not in self.problems:
             folder = self.folder / release.label
             try:
-                environment = prepare(release, newest_dependencies=self.newest_dependencies, say=self.say)
-                self.results[release] = self._run_in(environment, release.label, folder)
+                self.results[release] = self._run_in(self._prepare(release), release.label, folder)
             except InstallError as error:
                 write_atomically(folder / "install.log", error.log)
                 self.problems[release] = f"did not install: {error}"
@@ -61,6 +67,12 @@ class Tracker:
         tried = [release for release in releases if release in self.results or release in self.problems]
         return merge([(release.label, self.results.get(release) or self._absence(release)) for release in tried])
 
+    def _prepare(self, release: Release) -> Environment:
+        if release.image is not None:
+            return prepare(StackChoice(None, release.image, release.platform, self.network, self.variables), self.say)
+        environment = venvs.prepare(release, newest_dependencies=self.newest_dependencies, say=self.say)
+        return dataclasses.replace(environment, variables=environment.variables | self.variables)
+
     def _run_in(self, environment: Environment, label: str, folder: Path) -> Results:
         request = self._request(environment)
         if self.resume and environment.identity and (earlier := _finished_run(folder, request)):
@@ -69,7 +81,7 @@ class Tracker:
         self.say(f"{label}: running; its output goes to {folder / LOG_NAME}")
         write_atomically(folder / _REQUEST_NAME, "")
         workers = ["-n", self.jobs] if self.jobs else []
-        results = run_suite(environment.python, [*workers, *self.arguments], folder, environment.variables)
+        results = run_suite(environment, [*workers, *self.arguments], folder, self.say)
         write_atomically(folder / _REQUEST_NAME, request)
         return results
 
@@ -77,13 +89,23 @@ class Tracker:
         """All that a result depends on, as far as it can be told without running."""
         steering = {name: value for name, value in os.environ.items() if name.startswith(_STEERING)}
         driver = _DRIVER_FILE.read_text() if _DRIVER_FILE.exists() else ""
-        facts = [__version__, environment.identity, sorted(steering.items()), driver, platform.node()]
-        return json.dumps({"arguments": self.arguments, "python": str(environment.python), "digest": digest(*facts)})
+        facts: list[object] = [
+            __version__,
+            environment.identity,
+            sorted((steering | self.variables).items()),
+            driver,
+            platform.node(),
+        ]
+        arguments = list(map(redact, self.arguments))
+        facts += [self.arguments] * (arguments != self.arguments)
+        return json.dumps({"arguments": arguments, "python": str(environment.python), "digest": digest(*facts)})
 
     def _absence(self, release: Release) -> Results:
         """Empty columns that say why, for the targets that another release ran."""
         some = next(iter(self.results.values())).targets
-        stack = Stack(versions={"vllm": release.version} if release.version else {})
+        image = release.label if release.image else None
+        versions = {"vllm": release.version} if release.version else {}
+        stack = Stack(host_arch=release.platform or "", image=image, versions=versions)
         scope = Scope(level=some[0].scope.level, complete=False, stopped=self.problems[release])
         targets = [
             replace(target, evidence="static", stack=stack, scope=scope, selected={}, trials=[]) for target in some

@@ -40,7 +40,7 @@ def suite_runs(monkeypatch):
     """The arguments of each run of the suite, which is replaced by one that writes a healthy record."""
     calls = []
 
-    def run_suite(python, arguments, folder, env):
+    def run_suite(environment, arguments, folder, say):
         calls.append(arguments)
         results = run([sim()], healthy(sim()))
         result_file.save(results, folder / "results.json")
@@ -60,7 +60,7 @@ def test_an_environment_is_built_once_until_the_cache_is_cleared(index, given):
     said = []
     (release,) = parse_releases([given])
     first, second = (venvs.install(release, newest_dependencies=False, say=said.append) for _ in range(2))
-    assert (first, len(said)) == (second, 1)
+    assert (first, sum("installing for" in line for line in said)) == (second, 1)
     assert inspect(first).versions == {"vllm": "0.10.0"}
     assert main(["track", "--clear-cache"]) == 0
     assert not first.exists()
@@ -80,7 +80,7 @@ def test_a_release_that_does_not_install_costs_only_its_own_column(index, suite_
 
 def test_it_resumes_only_what_finished_with_the_same_request(index, suite_runs, monkeypatch):
     environment = venvs.Environment(sys.executable, {}, "identity")
-    monkeypatch.setattr(tracker, "prepare", lambda *_, **__: environment)
+    monkeypatch.setattr(venvs, "prepare", lambda *_, **__: environment)
 
     def runs(*arguments):
         suite_runs.clear()
