@@ -35,14 +35,14 @@ class Needs(NamedTuple):
         """Not those of a kernel that vLLM would not pick, nor of a feature that was not asked for."""
         for tally in run.tallies:
             who = self.families.get(tally.family) if tally.family else EVERY_MODEL
-            if not who or not set(tally.features) <= set(self.features):
+            if not who or not _beyond_dense(tally) <= set(self.features):
                 continue
-            if tally.features or not tally.optional or who != EVERY_MODEL:
+            if _beyond_dense(tally) or not tally.optional or who != EVERY_MODEL:
                 yield tally
 
 
 def refined(static: list[Gap], needs: Needs, runs: Sequence[Run]) -> tuple[list[Gap], bool]:
-    """The gaps, and whether the runs decide: by a failure, or else by launching something for each of vLLM's choices.
+    """The gaps, and whether the runs decide: by a failure, or else by launching the default path and each feature.
 
     A failure confirms a gap or adds one. A family that launched lacks no code, and suits the driver that was named.
     """
@@ -57,7 +57,7 @@ def refined(static: list[Gap], needs: Needs, runs: Sequence[Run]) -> tuple[list[
         failure = failures.pop(gap.family, None) if gap.family else None
         gaps.append(replace(gap, evidence=failure[0].evidence, failure=failure[1].failure) if failure else gap)
     for family, (run, tally) in reversed(failures.items()):
-        who = " + ".join(sorted(tally.features)) or needs.families.get(family or "", EVERY_MODEL)
+        who = " + ".join(sorted(_beyond_dense(tally))) or needs.families.get(family or "", EVERY_MODEL)
         gap = Gap(kind="run", needed_by=who, reason=tally.failure, family=family)
         gaps.append(replace(gap, evidence=run.evidence, failure=tally.failure))
     if gaps:
@@ -65,4 +65,10 @@ def refined(static: list[Gap], needs: Needs, runs: Sequence[Run]) -> tuple[list[
 
     seen = {needs.families.get(tally.family or "") for _, tally in launched}
     seen |= {who for _, tally in launched for who in (*tally.features, " + ".join(sorted(tally.features)))}
-    return gaps, seen >= needs.choices
+    default = {family for family, who in needs.families.items() if who == EVERY_MODEL}
+    return gaps, seen >= needs.choices and default <= {tally.family for _, tally in launched}
+
+
+def _beyond_dense(tally: Tally) -> set[str]:
+    """The checks of the plain 16-bit path name "bf16" as their feature."""
+    return set(tally.features) - {"bf16"}

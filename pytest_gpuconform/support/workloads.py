@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.index.answers import Workload
-from pytest_gpuconform.models import _locate
+from pytest_gpuconform.models import locate
 from pytest_gpuconform.models.architecture import describe
 from pytest_gpuconform.models.config import Section, read_config
 from pytest_gpuconform.models.quantization import Quantization
@@ -26,7 +26,7 @@ def workload_of(model: str | None, named: Iterable[str] = ()) -> Workload:
     if model is None:
         return Workload(_in_order(asked))
     try:
-        path = _locate(model, False)
+        path = locate(model, False)
         config = read_config(path)
         described = describe(config)
         beside = path.with_name("hf_quant_config.json")  # ModelOpt's older place for its settings.

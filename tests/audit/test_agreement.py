@@ -1,10 +1,9 @@
-"""The audit and the virtual boards, on the same wheel: every family on all twelve boards."""
+"""The audit and the virtual boards, on the same wheel: the main families on all twelve boards."""
 
 import subprocess
 
 import pytest
 
-from pytest_gpuconform.audit.families import stack_families
 from pytest_gpuconform.boards import named_boards
 from pytest_gpuconform.simulator import read_ledger
 from tests import stacks
@@ -33,7 +32,7 @@ def agrees(verdict, seen):
     if verdict["verdict"] == "unsupported":
         return seen in ("is refused", "is declined")
     if verdict["verdict"] == "missing":
-        return seen == ("is refused" if verdict["gap"] else "is declined")
+        return seen == ("is declined" if "says so" in verdict["reason"] else "is refused")
     return seen == ("launches with a warning" if verdict["verdict"] == "uncertain" else "launches")
 
 
@@ -43,7 +42,7 @@ def test_audit_and_virtual_boards_agree(release, tmp_path):
     command = [stacks.python_of(release), launch_families.__file__, tmp_path, *specs]
     subprocess.run(command, env=stacks.user_environment(), check=True)
     audit = audit_in(release, "--board", ",".join(specs))
-    verdicts = [verdict for verdict in audit.json["verdicts"] if verdict["family"] in stack_families()]
+    verdicts = [verdict for verdict in audit.json["verdicts"] if verdict["family"] in launch_families.LAUNCHES]
     assert len(verdicts) == 24 * len(launch_families.LAUNCHES)
     assert {verdict["verdict"] for verdict in verdicts} == {"native", "jit", "uncertain", "missing", "unsupported"}
     disagreements = []

@@ -144,3 +144,48 @@ def test_builds_of_one_release_get_distinct_labels(audit, tmp_path):
     wheels = [wheel(tmp_path / name, build.ampere_build(machine=machine)) for name, machine in hosts.items()]
     labels = [source["label"] for source in audit(*wheels).json["sources"]]
     assert labels == ["vllm 1.0 x86_64", "vllm 1.0 aarch64 #2", "vllm 1.0 aarch64 #3"]
+
+
+HUMMING = "vllm/model_executor/layers/quantization/utils/humming/priority.py"
+AWQ = "vllm/model_executor/layers/quantization/auto_awq.py"
+
+
+@pytest.mark.parametrize("unpacked", [False, True])
+@pytest.mark.parametrize(("preferred_on", "is_gap"), [(b"90", False), (b"89, 120", True)])
+def test_a_missing_kernel_is_a_gap_only_if_this_release_would_pick_it(audit, tmp_path, unpacked, preferred_on, is_gap):
+    files = {
+        "vllm/_C.abi3.so": build.ampere_build(),
+        HUMMING: b"_HUMMING_PREFERRED_CAPABILITIES = frozenset({%s})" % preferred_on,
+        AWQ: b"kernel = choose_mp_linear_kernel(config)",
+    }
+    found = audit((build.tree if unpacked else wheel)(tmp_path, files), boards="h100@12.8")
+    marlin = found.cell("marlin", "h100")
+    assert (marlin["verdict"], marlin["gap"], marlin["picked"]) == ("missing", is_gap, is_gap)
+
+
+def test_a_kernel_that_some_releases_do_without_is_no_gap_until_it_is_built(audit, tmp_path):
+    without = audit(wheel(tmp_path / "a", build.ampere_build()))
+    elsewhere = audit(wheel(tmp_path / "b", build.ampere_build(module("sm_90", ["_Z25selective_scan_fwd_kernelIf"]))))
+    assert (without.word("selective_scan", "a100"), without.status) == ("unsupported", 0)
+    assert (elsewhere.word("selective_scan", "a100"), elsewhere.status) == ("missing", 1)
+
+
+def test_the_least_driver_and_the_kernels_that_set_it(audit, tmp_path):
+    path = wheel(tmp_path, build.ampere_build(small_ops="sm_80 sm_100 sm_120", cuda=12))
+    found = audit(path, boards="a100,b200,rtx5090@12.8,thor")
+    least = {each["board"]: each for each in found.json["least_drivers"]}
+    assert {board: (each["min_cuda"], each["all_min_cuda"]) for board, each in least.items()} == {
+        "a100": ("12.0", "12.0"),
+        "b200": ("12.0", "12.9"),
+        "rtx5090": ("12.9", "12.9"),
+    }
+    assert least["rtx5090"]["set_by"] == ["fa2_fwd"]
+    said = " ".join(audit.run(path, "--board", "rtx5090")[1].split())
+    assert "rtx5090: the default serving path needs a driver for CUDA 12.9 (r575), set by fa2_fwd." in said
+
+
+def test_a_link_out_of_an_image_is_not_followed(audit, tmp_path):
+    site = "image/usr/lib/python3/site-packages"
+    build.tree(tmp_path, {f"{site}/vllm/_C.abi3.so": build.ampere_build(), "host/_C.so": library(module("sm_90"))})
+    (tmp_path / site / "other").symlink_to(tmp_path / "host")
+    assert [each["package"] for each in audit(tmp_path / "image").json["libraries"]] == ["vllm"]

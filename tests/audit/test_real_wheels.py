@@ -34,7 +34,8 @@ def test_image_counts():
 def test_every_family_is_found_and_stubs_are_told_apart(release):
     found = audit_in(release)
     assert found.skipped == {}
-    assert len([family for family in found.json["families"] if family["kernels"]]) == 14
+    absent = [family["family"] for family in found.json["families"] if not family["kernels"]]
+    assert absent == ["gdn_decode" if release == stacks.OLDER else "selective_scan"]
     stubs = {each["family"]: each["sass_stub_only"] for each in found.json["families"] if each["sass_stub_only"]}
     assert stubs == {"cutlass_fp8_per_tensor": ["sm_75", "sm_80"]}
     assert audit_in(release, "--board", "a100,h100,b200,rtx5090").status == 0
