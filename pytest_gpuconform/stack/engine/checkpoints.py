@@ -1,0 +1,38 @@
+"""The engine settings that a checkpoint without weights, and perhaps without other files, can start with."""
+
+from typing import Any
+
+from pytest_gpuconform.device import Device
+from pytest_gpuconform.errors import Unavailable
+from pytest_gpuconform.models.shrink import SmallModel
+from pytest_gpuconform.stack.engine import arguments, worker
+from pytest_gpuconform.stack.probing import find
+
+_TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json", "*.tiktoken")
+
+
+def settings_for(device: Device, small: SmallModel, *, trusted: bool, has_tokenizer: bool = False) -> dict[str, Any]:
+    settings: dict[str, Any] = {"load_format": "dummy", "trust_remote_code": trusted and small.has("*.py")}
+    kept, total = len(small.stands_for), sum(small.stands_for)
+    device.leave_out("the weights" + f", and all but {kept} of {total} layers" * (kept < total))
+    if trusted and "auto_map" in small.config.values and not small.has("*.py"):
+        device.leave_out("the model's own code (its files are missing)")
+    has_tokenizer = has_tokenizer or small.has(*_TOKENIZER_FILES)
+    if not has_tokenizer:
+        settings["skip_tokenizer_init"] = True
+        device.leave_out("the tokenizer (its files are missing)")
+    if small.multimodal and not (has_tokenizer and small.has("*processor_config.json")):
+        settings |= _language_only()
+        device.leave_out("the vision or audio encoder (the processor's files are missing)")
+    return settings
+
+
+def require_quantization(small: SmallModel, report: worker.Report) -> None:
+    if small.quantized and not report.quantized:
+        raise Unavailable("the checkpoint says that it is quantized, and without its weights vLLM built it unquantized")
+
+
+def _language_only() -> dict[str, Any]:
+    if "language_model_only" in arguments.fields_of(find("vllm:EngineArgs")):
+        return {"language_model_only": True}
+    return {"limit_mm_per_prompt": dict.fromkeys(("image", "video", "audio", "vision_chunk"), 0)}
