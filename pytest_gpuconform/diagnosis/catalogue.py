@@ -1,50 +1,37 @@
-"""The findings and switches of `data/`, fitted to a board and a stack."""
+"""The findings of `data/findings.toml`, fitted to a board and a stack."""
 
 import functools
-import shlex
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from string import Template
-from typing import Any, Literal, TypeVar
+from typing import Literal, NamedTuple
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from pytest_gpuconform.diagnosis import releases, remedies
 from pytest_gpuconform.diagnosis.conditions import When
 from pytest_gpuconform.diagnosis.facts import Facts
-from pytest_gpuconform.results.record import Finding, Level, Stage
+from pytest_gpuconform.diagnosis.switches import Switch, load_data, routes, spellings
+from pytest_gpuconform.results.record import ENGINE_STAGES, Finding, Level, Stage
+from pytest_gpuconform.util.secrets import redact
 
 Kind = Literal["fault", "other-error", "harmless", "skip"]
 UNRECOGNISED = "unrecognised"
 
-_Data = TypeVar("_Data")
+_ASK_THE_INDEX = "Install the release that `gpuconform recommend` names."
 _DEFAULT_PTXAS = "/usr/local/cuda/bin/ptxas"
 # The first CUDA release that compiles for each capability, under today's name for it.
 _FIRST_CUDA = {89: "11.8", 90: "11.8", 100: "12.8", 103: "12.9", 107: "13.4", 110: "13.0", 120: "12.8", 121: "12.9"}
 
 
-class Switch(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A setting that routes around a fault."""
-
-    id: str
-    description: str
-    cost: str = ""  # What the user loses.
-    env: dict[str, str] = {}
-    engine_args: dict[str, Any] = {}  # For vllm.LLM.
-    serve_args: list[str] = []  # The same for `vllm serve`.
-    steers_engine: bool = True  # It acts only through vLLM's choices, so only an engine can try it.
-    when: When = When()
-
-    @property
-    def as_typed(self) -> str:
-        variables = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
-        return " ".join([*variables, *map(shlex.quote, self.serve_args)])
-
-
 class Step(Struct, frozen=True, forbid_unknown_fields=True):
+    """One of `text`, `switch`, `around` and `release`."""
+
     text: str = ""
     switch: str = ""
+    around: tuple[str, ...] | None = None
+    release: bool = False
+    suspects: tuple[str, ...] = ()
     when: When = When()
 
 
@@ -60,10 +47,17 @@ class Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     follows: bool = False
     delayed: bool = False
     passing: bool = False
+    virtual: bool = False
 
 
-def load_data(name: str, shape: type[_Data]) -> _Data:
-    return msgspec.toml.decode((Path(__file__).parent / "data" / name).read_bytes(), type=shape)
+class _Advice(NamedTuple):
+    what: str | Switch
+    questions: Sequence[str] = ()
+
+    @property
+    def sentence(self) -> str:
+        text = self.what if isinstance(self.what, str) else f"{self.what.description}: `{self.what.as_typed}`."
+        return f"{text[:-1]} (with {'; '.join(self.questions)})." if self.questions else text
 
 
 @functools.cache
@@ -71,14 +65,9 @@ def entries() -> dict[str, Entry]:
     return load_data("findings.toml", dict[str, Entry])
 
 
-@functools.cache
-def switches() -> list[Switch]:
-    return load_data("switches.toml", dict[str, list[Switch]])["switch"]
-
-
 def finding(code: str, facts: Facts, evidence: list[str]) -> Finding:
     """The entry of `code`, fitted to `facts`. The check of another package may bring a code of its own."""
-    facts = facts.at("\n".join(evidence))
+    facts = facts.at("\n".join(evidence)).saying(evidence[0] if evidence else "")
     fix = " ".join(fix_steps(code, facts))
     return Finding(code=code, cause=cause_of(code, facts), fix=fix, evidence=evidence)
 
@@ -89,20 +78,23 @@ def cause_of(code: str, facts: Facts) -> str:
 
 def fix_steps(code: str, facts: Facts | None) -> list[str]:
     """The sentences of a fix. Without facts, all of them, each with its condition."""
-    known = facts or Facts()
-    sentences = []
-    for step, switch in _applicable(code, facts):
-        text = f"{switch.description}: `{switch.as_typed}`." if switch else _filled(step.text, known)
-        questions = step.when.open_questions(known) + (switch.when.open_questions(known) if switch else [])
-        sentences.append(f"{text[:-1]} (with {'; '.join(questions)})." if questions else text)
-    return sentences
+    sentences = [advice.sentence for advice in _advice(code, facts)]
+    if facts and _entry(code).kind in ("fault", "other-error"):
+        quoted = remedies.advice_in(redact(facts.message))
+        sentences += [f'The message itself says: "{quoted.removesuffix(".")}".'] if quoted else []
+    return list(dict.fromkeys(sentences))
+
+
+def route_steps(component: str) -> list[str]:
+    """Every way around a component, each with its condition."""
+    return [advice.sentence for each in routes()[component].switches for advice in _spelled(each, None)]
 
 
 def switches_for(code: str, facts: Facts) -> list[Switch]:
     """What to try, likeliest first. Of the spellings of a switch that the facts allow, the first is taken."""
     chosen: dict[str, Switch] = {}
-    for _, switch in _applicable(code, facts):
-        if switch and (facts.vllm or not switch.steers_engine):
+    for switch, _ in _advice(code, facts, with_release=False):
+        if isinstance(switch, Switch) and (facts.vllm or not switch.steers_engine):
             chosen.setdefault(switch.id, switch)
     return list(chosen.values())
 
@@ -111,28 +103,70 @@ def _entry(code: str) -> Entry:
     return entries().get(code) or entries()[UNRECOGNISED]
 
 
-def _applicable(code: str, facts: Facts | None) -> Iterator[tuple[Step, Switch | None]]:
+def _advice(code: str, facts: Facts | None, with_release: bool = True) -> Iterator[_Advice]:
+    known = facts or Facts()
+    yield from map(_Advice, remedies.switches_in(known.message))
     for step in _entry(code).fix:
         if facts and not step.when.allows(facts):
             continue
-        if step.text:
-            yield step, None
-        for switch in switches():
-            if switch.id == step.switch and (facts is None or switch.when.allows(facts)):
-                env = {name: _filled(value, facts or Facts()) for name, value in switch.env.items()}
-                yield step, replace(switch, env=env)
+        if step.around is not None:
+            found = list(_around(step, facts) if facts else _around_in_general(step))
+        elif step.release:
+            sentence = with_release and (releases.advice(code, facts) if facts else _ASK_THE_INDEX)
+            found = [_Advice(sentence)] if sentence else []
+        else:
+            found = [_Advice(_filled(step.text, known))] if step.text else _spelled(step.switch, facts)
+        yield from (_Advice(what, [*step.when.open_questions(known), *questions]) for what, questions in found)
+
+
+def _spelled(switch_id: str, facts: Facts | None) -> list[_Advice]:
+    known = facts or Facts()
+    return [
+        _Advice(
+            replace(switch, env={name: _filled(value, known) for name, value in switch.env.items()}),
+            switch.when.open_questions(known),
+        )
+        for switch in spellings(switch_id, facts)
+    ]
+
+
+def _around(step: Step, facts: Facts) -> Iterator[_Advice]:
+    """For the failing component and then each suspect: the user's own choices, then the ways around it."""
+    failing = [facts.kernel] if facts.kernel else list(step.around or ())
+    called_directly = facts.kernel and facts.stage and facts.stage not in ENGINE_STAGES
+    suspects = [] if called_directly else [each for each in step.suspects if each not in failing and facts.uses(each)]
+    components = [component for component in (*failing, *suspects) if component in routes()]
+    for place, component in enumerate(components):
+        route, within = routes()[component], facts.within(component)
+        if component in failing or within.backend != "Triton":  # People choose Triton to get away from a fault.
+            yield from (_Advice(f"Drop `{typed}`, which steers {route.title}.") for typed in route.choices(facts))
+        ways = [way for each in route.switches if (way := _spelled(each, within))]
+        for way in ways if component in failing else ways[: 1 if place and component != "attention" else 2]:
+            yield from way
+
+
+def _around_in_general(step: Step) -> Iterator[_Advice]:
+    yield _Advice("Drop any flag that chose the failing path, or take a way around the component that failed.")
+    for component in step.around or ():
+        yield from map(_Advice, route_steps(component))
 
 
 def _filled(text: str, facts: Facts) -> str:
     sm = facts.sm
     first_cuda = _FIRST_CUDA.get(sm or 0)
+    capability = f"{sm // 10}.{sm % 10}{'a' if sm >= 90 else ''}" if sm else None
+    route = routes().get(facts.kernel or "")
     return Template(text).substitute(
         gpu=f"this GPU (sm_{sm})" if sm else "this GPU",
         arch=f"sm_{sm}" if sm else "this GPU's arch",
-        arch_list=f"{sm // 10}.{sm % 10}{'a' if sm >= 90 else ''}" if sm else "<capability>",
+        capability=capability or "the GPU's capability",
+        arch_list=f"TORCH_CUDA_ARCH_LIST={capability}" if sm else "the GPU's capability in TORCH_CUDA_ARCH_LIST",
         first_cuda=f"CUDA {first_cuda}" if first_cuda else "the CUDA release that introduced the GPU",
         driver=f"the driver (CUDA {facts.driver_cuda})" if facts.driver_cuda else "the driver",
         torch_cuda=f"torch's CUDA {facts.torch_cuda}" if facts.torch_cuda else "torch's CUDA release",
+        component=route.title if route else "one part of the model",
+        backend=facts.backend or "The backend",
         missing=f" Here it lacks {facts.missing}." if facts.missing else "",
+        piece=facts.missing or "the piece that the error names",
         ptxas=facts.ptxas or _DEFAULT_PTXAS,
     )

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from pytest_gpuconform.boards import Image, best_fit
-from pytest_gpuconform.diagnosis import frames
+from pytest_gpuconform.diagnosis import frames, releases
 from pytest_gpuconform.diagnosis.catalogue import Kind, entries
 from pytest_gpuconform.diagnosis.facts import Facts
 from pytest_gpuconform.diagnosis.lines import is_exception
@@ -28,11 +28,26 @@ class Cause:
     def kind(self) -> Kind:
         return "harmless" if self.survived else entries()[self.code].kind
 
+    def fitted(self, facts: Facts) -> Facts:
+        """Adds what this failure says of itself."""
+        hit = self.hit
+        if self.code == _EXTENSION and not self.names_the_op:
+            # The frames are those of the call after the one that failed.
+            return facts.at(hit.quote).at(hit.below).saying(hit.message)
+        return facts.at(hit.call, hit.above).at(hit.below).saying(hit.message)
+
+    @property
+    def names_the_op(self) -> bool:
+        return frames.is_extension(self.hit.call) or frames.is_attention_binary(self.hit.call)
+
 
 def causes_in(found: Scan, facts: Facts) -> list[Cause]:
     """Each code once, errors in the order in which they happened, then what is harmless."""
     hits = sorted(found.hits.values(), key=lambda hit: hit.position)
     causes = [_cause(hit, found, facts) for hit in hits if hit.signature.when.allows(facts)]
+    logged = [cause for cause in causes if cause.kind != "harmless" and not cause.hit.prose]
+    if logged or (found.first_error and found.first_error.frame):
+        causes = [cause for cause in causes if not cause.hit.prose]  # People name errors loosely, and others' too.
     errors = [cause for cause in causes if cause.kind != "harmless"]
     roots = [cause for cause in errors if not any(_explains(other, cause) for other in errors)] or errors[:1]
     roots.sort(key=lambda cause: entries()[cause.code].passing)
@@ -59,11 +74,12 @@ def _cause(hit: Hit, found: Scan, facts: Facts) -> Cause:
 
 def _explains(cause: Cause, symptom: Cause) -> bool:
     if cause.code == symptom.code:
-        return False
+        return symptom.hit.signature.vague and not cause.hit.signature.vague
     if symptom.code in entries()[cause.code].hides:
         return symptom.hit.signature.vague or not cause.hit.signature.vague
     if symptom.hit.signature.vague:
-        return not cause.hit.signature.vague and not entries()[cause.code].passing
+        consequence = entries()[cause.code].follows and cause.hit.position > symptom.hit.position
+        return not (cause.hit.signature.vague or entries()[cause.code].passing or consequence)
     ends_process = not entries()[cause.code].passing and not cause.hit.signature.vague
     return entries()[symptom.code].follows and ends_process and cause.hit.position < symptom.hit.position
 
@@ -74,9 +90,13 @@ def _who_lacks_code(hit: Hit, facts: Facts) -> str:
     call = f"{hit.call}\n{frames.native_frames(hit.below)}"
     if facts.family in ("fa2_fwd", "fa3_fwd") or frames.is_attention_binary(call):
         return _ATTENTION
-    if facts.torch_works or frames.is_extension(call) or frames.is_after_model_load(hit.above):
+    if frames.is_extension(call):
         return _EXTENSION
-    return _TORCH
+    torch_worked = facts.torch_works or frames.is_after_model_load(hit.above)
+    gaps = set(releases.gaps(facts)) - {"triton"} if facts.in_log else set()
+    if not torch_worked and (not gaps or "torch" in gaps or frames.is_before_model_load(hit.above)):
+        return _TORCH
+    return _ATTENTION if gaps and gaps <= {"fa2_fwd", "fa3_fwd"} else _EXTENSION
 
 
 def _code_of_capability_warning(hit: Hit, facts: Facts) -> str:

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Mapping
 
-from pytest_gpuconform.boards import named_boards
+from pytest_gpuconform.boards import parse_driver, profile_of, version_text
+from pytest_gpuconform.diagnosis import prose
 from pytest_gpuconform.diagnosis.facts import Facts, release_of
-from pytest_gpuconform.diagnosis.frames import quantization_in
+from pytest_gpuconform.diagnosis.frames import is_mla, is_sparse, quantization_in
+from pytest_gpuconform.diagnosis.invocation import Invocation
 
 _VERSION = r"v?(\d{1,3}\.\d{1,3}[\w.+]{0,60})"
 _CAPABILITY = r"(\d{1,2}\.?\d)(?![\d.]\d)"
@@ -52,19 +54,30 @@ PATTERNS: dict[str, tuple[str, ...]] = {
         r"linux-[\w.+-]{0,60}-(aarch64|x86_64)",
         r"lib/(aarch64|x86_64)-linux",
     ),
-    "quantization": (r"selected (\w{1,60}kernel) for", r"quantization=(awq|gptq|modelopt_fp4)"),
+    "wsl": (r"as (wsl) is detected", r"microsoft-standard-(wsl)"),
+    "model": (r"starting to load model (\S{1,300}?)\.\.\.", r"model (?<=█ {2}model ) *(\S{1,300})"),
+    "architecture": (r"resolved architecture: (\w+)", r"model architectures \['(\w+)"),
+    "quantization": (r"quantization=(awq|gptq|modelopt_fp4|mxfp4)",),
+    # What vLLM chose for each component.
+    "attention": (
+        r"using (\w+) attention backend",
+        r"using attentionbackendenum\.(\w+)",
+        r"using (flash ?attention|flashinfer|triton|\w+ ?mla) backend",
+    ),
+    "MoE": (r"using ('?\w+'? \w+ moe) backend", r"using (\w+) backend for \w+ moe", r"using default (moe) config"),
+    "linear": (r"selected (\w{1,60}kernel) for", r"using ([\w.-]+ for \w+fp\d gemm)"),
+    "GDN": (r"using ([\w/]+) gdn prefill kernel", r"gdn decode kernel: (\w+)"),
+    "all-reduce": (r"initialized (flashinfer) allreduce", r"vllm is using (nccl)"),
     "model_loaded": (r"model loading took (\d)", r"loading model weights took (\d)"),
 }
 _TRITON_OF_TORCH = {"2.6": "3.2", "2.7": "3.3", "2.8": "3.4", "2.9": "3.5", "2.10": "3.6", "2.11": "3.6"}
-_OTHER_CAPABILITIES = {
-    r"rtx ?50\d0|blackwell": 120,
-    r"rtx ?40\d0|\bada\b": 89,
-    r"rtx ?30\d0|rtx a\d000": 86,
-    r"rtx ?20\d0|gtx ?16\d0|quadro rtx|titan rtx": 75,
-    r"titan v\b|v100s": 70,
-    r"gtx ?10\d0|\bp40?\b": 61,
-    r"\bp100\b": 60,
-}
+_COMPONENTS = ("attention", "MoE", "linear", "GDN", "all-reduce")
+# What a model's name or architecture tells.
+_SPARSE_MODEL = re.compile(r"deepseek.?v(?:3\.?2|4)|glm-?5|glmmoedsa", re.IGNORECASE)
+_MLA_MODEL = re.compile(r"deepseek.?(?:v[23]|r1(?!.*(?:distill|qwen)))|kimi.?(?:k[23]|linear)|glm.?4\.7.flash", re.I)
+_MOE_MODEL = re.compile(r"moe|-a\d+(?:\.\d)?b|\dx\d+b|gpt-?oss|minimax|-\d+e\b", re.IGNORECASE)
+_GDN_MODEL = re.compile(r"qwen3(?:[._][5-9]|-?(?:coder-)?next)", re.IGNORECASE)
+_MOST_PROSE = 20_000
 
 
 class Clues:
@@ -72,6 +85,7 @@ class Clues:
 
     def __init__(self) -> None:
         self._found: dict[str, str] = {}
+        self._prose = ""
 
     def wanted(self) -> list[str]:
         return [pattern for patterns in PATTERNS.values() for pattern in patterns if pattern not in self._found]
@@ -83,37 +97,69 @@ class Clues:
             if match := re.search(pattern, lower):
                 self._found[pattern] = original[match.start(1) : match.end(1)].strip(" .")
 
-    def facts(self) -> Facts:
+    def read_prose(self, text: str) -> None:
+        self._prose = f"{self._prose}\n{text}"[:_MOST_PROSE]
+
+    def values(self) -> dict[str, str | None]:
+        """What programs printed, and for the rest what a person wrote."""
         values = {
             name: next((self._found[pattern] for pattern in patterns if pattern in self._found), None)
             for name, patterns in PATTERNS.items()
         }
-        gpu = values["gpu"] and values["gpu"].replace("_", " ")
-        sm = int(values["sm"].replace(".", "")) if values["sm"] else _capability_of(gpu or "")
-        return Facts(
-            gpu=gpu,
-            sm=sm,
-            integrated=next((board.integrated for board in named_boards() if board.sm == sm), None) if sm else None,
-            host_arch=values["host_arch"],
-            driver=values["driver"],
-            driver_cuda=_dotted(values["driver_cuda"]),
-            torch_cuda=values["torch_cuda"] or _cuda_of_torch(values["torch"] or ""),
-            vllm=values["vllm"],
-            torch=values["torch"],
-            triton=values["triton"] or _triton_of(values),
-            quantization=quantization_in(values["quantization"] or ""),
-            torch_works=True if values["model_loaded"] else None,
-        )
+        values["gpu"] = values["gpu"] and values["gpu"].replace("_", " ")
+        if not values["sm"] and values["gpu"] and (board := prose.board_in(values["gpu"])):
+            values["sm"] = str(board[1])
+        written = prose.clues_in(self._prose) if self._prose.strip() else {}
+        if values["sm"] and values["sm"].replace(".", "") != written.get("sm"):
+            written.pop("gpu", None)
+        return {name: value or written.get(name) for name, value in values.items()}
 
 
-def _capability_of(name: str) -> int | None:
-    if not name:
-        return None
-    words = re.findall(r"[a-z0-9]+", name.lower())
-    for pattern, sm in _OTHER_CAPABILITIES.items():
-        if re.search(pattern, " ".join(words)):
-            return sm
-    return next((board.sm for board in named_boards() if {board.name, *board.aliases}.intersection(words)), None)
+def facts_of(values: Mapping[str, str | None], start: Invocation) -> Facts:
+    sm = int(values["sm"].replace(".", "")) if values["sm"] else None
+    board = profile_of(sm) if sm else None
+    model = f"{start.model or ''} {values['architecture'] or ''}"
+    selected = _implied(model, start) | {name: value for name in _COMPONENTS if (value := values[name])}
+    sparse = bool(_SPARSE_MODEL.search(model)) or is_sparse(selected.get("attention", ""))
+    mla = sparse or bool(_MLA_MODEL.search(model)) or is_mla(selected.get("attention", ""))
+    if mla and "MoE" not in selected:
+        selected["MoE"] = ""
+    driver_cuda = parse_driver(values["driver"] or "")
+    quantizations = (quantization_in(text or "") for text in (values["linear"], values["quantization"], start.model))
+    return Facts(
+        gpu=values["gpu"],
+        sm=sm,
+        integrated=board and board.integrated,
+        host_arch=values["host_arch"] or (board.hosts[0] if board and len(board.hosts) == 1 else None),
+        driver=values["driver"],
+        driver_cuda=_dotted(values["driver_cuda"]) or (version_text(driver_cuda) if driver_cuda else None),
+        torch_cuda=values["torch_cuda"] or _cuda_of_torch(values["torch"] or ""),
+        vllm=values["vllm"],
+        torch=values["torch"],
+        triton=values["triton"] or _triton_of(values),
+        quantization=next(filter(None, quantizations), None),
+        mla=mla or None,
+        sparse=sparse or None,
+        wsl=bool(values["wsl"]) or None,
+        torch_works=True if values["model_loaded"] else None,
+        in_log=True,
+        selected=selected,
+        options=start.options,
+        implied=start.implied,
+    )
+
+
+def _implied(model: str, start: Invocation) -> dict[str, str]:
+    """The components that the model's name and the flags tell of, with the backends that the flags force."""
+    signs = {
+        "MoE": _MOE_MODEL.search(model) or "--enable-expert-parallel" in start.flags,
+        "GDN": _GDN_MODEL.search(model),
+        "all-reduce": start.flags.get("--tensor-parallel-size", ["1"]) != ["1"],
+        "speculation": any(name.startswith("--speculative") for name in start.flags),
+    }
+    flags = {"attention": "--attention-backend", "MoE": "--moe-backend", "linear": "--linear-backend"}
+    forced = {component: "".join(start.flags[flag]) for component, flag in flags.items() if flag in start.flags}
+    return {component: "" for component, sign in signs.items() if sign} | forced
 
 
 def _dotted(cuda: str | None) -> str | None:

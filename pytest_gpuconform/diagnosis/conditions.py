@@ -15,12 +15,20 @@ _PHRASES = {
     "host_arch": "an {} host",
     "stage": "a fault in the {} stage",
     "kernel": "a fault in the {} kernel",
+    "backend": "a fault in {}",
     "quantization": "{} weights",
     "integrated": "unified memory",
     "library_path": "LD_LIBRARY_PATH set",
     "vision": "a vision model",
     "mla": "an MLA model",
+    "sparse": "sparse attention",
+    "wsl": "WSL",
+    "in_check": "a failed check",
+    "in_log": "a log",
+    "says": "{} in the error",
+    "given": "{} in the command",
 }
+_SEARCHED = ("says", "given")
 
 
 class When(Struct, frozen=True, forbid_unknown_fields=True):
@@ -32,23 +40,34 @@ class When(Struct, frozen=True, forbid_unknown_fields=True):
     host_arch: tuple[str, ...] | None = None
     stage: tuple[str, ...] | None = None
     kernel: tuple[str, ...] | None = None
+    backend: tuple[str, ...] | None = None
     quantization: tuple[str, ...] | None = None
     integrated: bool | None = None
     library_path: bool | None = None
     vision: bool | None = None
     mla: bool | None = None
+    sparse: bool | None = None
+    wsl: bool | None = None
+    in_check: bool | None = None
+    in_log: bool | None = None
+    says: tuple[str, ...] | None = None  # One of these is in the error or around it, in any letter case.
+    given: tuple[str, ...] | None = None  # The same for the user's flags and variables.
     known: tuple[str, ...] = ()  # Without these facts the advice is left out, where it would mislead or be noise.
 
     def allows(self, facts: Facts) -> bool:
-        if any(_fact(facts, name) is None for name in self.known):
+        needed = [*self.known, *(name for name, _ in self._tests() if name in (*_SEARCHED, "in_check", "in_log"))]
+        if any(_fact(facts, name) is None for name in needed):
             return False
-        return all(_passes(_fact(facts, name), test) for name, test in self._tests())
+        return all(_passes(name, _fact(facts, name), test) for name, test in self._tests())
+
+    def holds(self, facts: Facts) -> bool:
+        """Whether the facts settle every test, and for it."""
+        return self.allows(facts) and not self.open_questions(facts)
 
     def open_questions(self, facts: Facts) -> list[str]:
         """The tests that `facts` cannot settle, in words: "vLLM from 0.21 and before 0.28"."""
-        # A rare trait is taken to be absent until something shows it.
-        unsettled = [(name, test) for name, test in self._tests() if _fact(facts, name) is None and test is not False]
-        return [_in_words(name, test) for name, test in unsettled]
+        tests = ((name, test) for name, test in self._tests() if not (name == "stage" and facts.in_log))
+        return [_in_words(name, test) for name, test in tests if _fact(facts, name) is None]
 
     def _tests(self) -> Iterator[tuple[str, object]]:
         return ((name, getattr(self, name)) for name in _PHRASES if getattr(self, name) is not None)
@@ -59,12 +78,14 @@ def _fact(facts: Facts, name: str) -> object:
     return release_of(value) if name in ("vllm", "triton") else value
 
 
-def _passes(value: object, test: object) -> bool:
+def _passes(name: str, value: object, test: object) -> bool:
     if value is None:
         return True
     if isinstance(test, str):
         return SpecifierSet(test).contains(str(value))
-    return value in test if isinstance(test, tuple) else value == test
+    if not isinstance(test, tuple):
+        return value == test
+    return any(word.lower() in str(value).lower() for word in test) if name in _SEARCHED else value in test
 
 
 def _in_words(name: str, test: object) -> str:
@@ -73,5 +94,5 @@ def _in_words(name: str, test: object) -> str:
         bounds = map(Specifier, test.split(","))
         test = " and ".join(_SIGNS[bound.operator].format(spell(bound.version)) for bound in bounds)
     elif isinstance(test, tuple):
-        test = " or ".join(test)
+        test = " or ".join(f'"{word}"' if name in _SEARCHED else word for word in test)
     return _PHRASES[name].format(test)

@@ -1,17 +1,24 @@
 """What `gpuconform explain` makes of a log."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from pytest_gpuconform.diagnosis import frames
-from pytest_gpuconform.diagnosis.catalogue import Kind, cause_of, entries, fix_steps
+from pytest_gpuconform.boards import board_for
+from pytest_gpuconform.diagnosis import endings, releases
+from pytest_gpuconform.diagnosis.catalogue import UNRECOGNISED, Kind, cause_of, entries, fix_steps
 from pytest_gpuconform.diagnosis.causes import Cause, causes_in
+from pytest_gpuconform.diagnosis.clues import facts_of
 from pytest_gpuconform.diagnosis.facts import Facts
+from pytest_gpuconform.diagnosis.invocation import Invocation
 from pytest_gpuconform.diagnosis.scan import Scan, scan
+from pytest_gpuconform.diagnosis.switches import routes
+from pytest_gpuconform.util.secrets import redact
 from pytest_gpuconform.util.text import one_line
 
 _QUOTE_LIMIT = 500
+_SAME_ERROR = 4  # A message can go on for so many lines.
 _DETECTED = ("gpu", "sm", "host_arch", "driver", "driver_cuda", "vllm", "torch", "torch_cuda", "triton")
 _UNCHECKED_LAUNCH = (
     "The error probably belongs to an earlier launch. vLLM's small ops (norms, activations, cache writes) do not "
@@ -21,6 +28,7 @@ _ASYNCHRONOUS = (
     "The error may belong to an earlier launch: CUDA reports a fault at some later call, so the traceback may show "
     "an innocent one. Rerun with CUDA_LAUNCH_BLOCKING=1 and --enforce-eager to see the right one."
 )
+_CUT_OFF = "A log that was cut off here, or copied while the work went on, looks the same."
 
 
 class Item(Struct, kw_only=True, omit_defaults=True):
@@ -41,23 +49,76 @@ class Explanation(Struct, kw_only=True):
     findings: list[Item]  # Compatibility faults, the root cause first.
     notes: list[Item] = []  # Other errors, then harmless warnings.
     unrecognised: str | None = None  # The first error, where nothing in the catalogue accounts for one.
+    next_steps: list[str] = []  # For that error.
     detected: dict[str, str | int] = {}
     command: str | None = None
 
 
 def explain_log(chunks: Iterable[str]) -> Explanation:
     found = scan(chunks)
-    facts = found.clues.facts()
-    items = [_item(cause, facts) for cause in causes_in(found, facts)]
+    values = found.clues.values()
+    start = found.starts.before(found.first_error and found.first_error.line_number, values["model"])
+    facts = facts_of(values, start)
+    causes = causes_in(found, facts)
+    if endings.stall_in(found.tail, started=bool(found.started_at)):
+        causes = [cause for cause in causes if not cause.hit.signature.in_prose]  # The log says where it hangs.
+    unrecognised = None
+    if error := _unexplained_error(found, causes):
+        if _in_backend(error, facts):
+            causes = [error, *(cause for cause in causes if cause.kind == "harmless")]
+        else:
+            unrecognised = f"line {error.hit.line_number}: {_quoted(error.hit.quote)}"
+    items = [_item(cause, facts) for cause in causes]
+    if not unrecognised and all(item.kind == "harmless" for item in items):
+        if above := found.points_above:
+            unrecognised = (
+                f"line {above.number}: {_quoted(above.text)} (the cause that it points to is not in this log)"
+            )
+        else:
+            items = [*_ending(found, facts, bool(values["vllm"] and start.model)), *items]
     findings = [item for item in items if item.kind == "fault"]
-    unrecognised = _unrecognised(found) if all(item.kind == "harmless" for item in items) else None
+    root = next((item for item in (*findings, *items) if item.kind != "harmless"), None)
+    code = root.code if root else unrecognised and UNRECOGNISED
     return Explanation(
         findings=findings,
         notes=[item for item in items if item.kind != "fault"],
         unrecognised=unrecognised,
-        detected={name: _shown(value) for name in _DETECTED if (value := getattr(facts, name))},
-        command=findings[0].command if findings else unrecognised and "pytest --gpuconform",
+        next_steps=fix_steps("backend-failure", error.fitted(facts)) if error and unrecognised else [],
+        detected={name: _shown(value) for name in _DETECTED if (value := getattr(facts, name))}
+        | ({"model": start.model} if start.model else {}),
+        command=code and (_preflight(code, facts, start) or _command(code)),
     )
+
+
+def _unexplained_error(found: Scan, causes: list[Cause]) -> Cause | None:
+    """The first error, if it is in no entry, and whatever is in one may be its consequence."""
+    error = found.first_error
+    errors = [cause for cause in causes if cause.kind != "harmless"]
+    if not error or any(not entries()[cause.code].follows for cause in errors):
+        return None
+    if errors and not (
+        error.frame and all(cause.hit.line_number > error.line_number + _SAME_ERROR for cause in errors)
+    ):
+        return None
+    outlived = errors and found.started_at and found.started_at > error.position
+    return None if outlived else Cause(error.signature.code, error, survived=False)
+
+
+def _in_backend(error: Cause, facts: Facts) -> bool:
+    fitted = error.fitted(facts)
+    return bool(fitted.kernel in routes() and (fitted.backend or fitted.kernel in ("GDN", "attention")))
+
+
+def _ending(found: Scan, facts: Facts, began: bool) -> Iterator[Item]:
+    """What a log without an error ends in: a stall, or a start that was not seen to finish."""
+    last = endings.last_logged(found.tail)
+    stall = endings.stall_in(found.tail, started=bool(found.started_at))
+    if not stall and began and last and not found.started_at:
+        stall = endings.UNFINISHED, last
+    if stall:
+        code, line = stall
+        item = _fitted_item(code, facts.at(line.text) if code == endings.UNFINISHED else facts, line.text, line.number)
+        yield replace(item, caution=_CUT_OFF) if item.kind == "fault" else item
 
 
 def explain_code(code: str) -> Item:
@@ -75,34 +136,36 @@ def explain_code(code: str) -> Item:
 
 
 def _item(cause: Cause, facts: Facts) -> Item:
-    facts = facts.at(cause.hit.call)
+    item = _fitted_item(cause.code, cause.fitted(facts), cause.hit.quote, cause.hit.line_number)
     if cause.survived:
-        words = f"Only a warning here; the program went on. As an error it would mean: {cause_of(cause.code, facts)}"
-        steps = [f"Nothing, unless something fails later; then see `gpuconform explain {cause.code}`."]
-    else:
-        words, steps = cause_of(cause.code, facts), fix_steps(cause.code, facts)
-    is_fault = cause.kind == "fault"
+        words = f"Only a warning here; the program went on. As an error it would mean: {item.cause}"
+        step = f"Nothing, unless something fails later; then see `gpuconform explain {cause.code}`."
+        return replace(item, kind="harmless", cause=words, fix=step, steps=[step], command=None)
+    return replace(item, caution=_caution(cause))
+
+
+def _fitted_item(code: str, facts: Facts, quote: str, line: int) -> Item:
+    steps = fix_steps(code, facts)
     return Item(
-        code=cause.code,
-        kind=cause.kind,
-        cause=words,
+        code=code,
+        kind=entries()[code].kind,
+        cause=" ".join(filter(None, [cause_of(code, facts), releases.gap_sentence(code, facts)])),
         fix=" ".join(steps),
         steps=steps,
-        evidence=[one_line(cause.hit.quote, _QUOTE_LIMIT)],
-        line=cause.hit.line_number,
-        caution=_caution(cause) if is_fault else None,
-        command=_command(cause.code) if is_fault else None,
+        evidence=[_quoted(quote)],
+        line=line,
+        command=_command(code),
     )
 
 
 def _caution(cause: Cause) -> str | None:
     if cause.code in ("no-kernel-image-extension", "ptx-newer-than-driver"):
-        names_the_op = frames.is_extension(cause.hit.call) or frames.is_attention_binary(cause.hit.call)
-        return None if names_the_op else _UNCHECKED_LAUNCH
+        return None if cause.names_the_op else _UNCHECKED_LAUNCH
     return _ASYNCHRONOUS if entries()[cause.code].delayed else None
 
 
 def _command(code: str) -> str | None:
+    """The checks that settle a fault, by running its kernels alone."""
     entry = entries()[code]
     if entry.kind != "fault":
         return None
@@ -110,13 +173,21 @@ def _command(code: str) -> str | None:
     return " ".join(["pytest --gpuconform", *level, *(f"--gpuconform-stage {stage}" for stage in entry.stages)])
 
 
-def _unrecognised(found: Scan) -> str | None:
-    if error := found.first_exception:
-        return f"line {error.number}: {one_line(error.text, _QUOTE_LIMIT)}"
-    if error := found.points_above:
-        return f"line {error.number}: {one_line(error.text)} (the cause that it points to is not in this log)"
-    return None
+def _preflight(code: str, facts: Facts, start: Invocation) -> str | None:
+    """On a virtual board where one shows this kind of fault and the wheel can be had; else for the user's machine."""
+    if not start.command:
+        return None
+    options = []
+    if entries()[code].virtual and facts.sm and (release := releases.published(facts)):
+        driver = f"@{facts.driver_cuda}" if facts.driver_cuda and not facts.integrated else ""
+        options = [f"--target sim:{board_for(facts.sm).name}{driver}", f"--vllm {release}"]
+        options += [f"--platform {facts.host_arch}"] if facts.host_arch else []
+    return " ".join(["gpuconform preflight", *options, "--", start.command])
+
+
+def _quoted(text: str) -> str:
+    return one_line(redact(text), _QUOTE_LIMIT)
 
 
 def _shown(value: str | int) -> str | int:
-    return one_line(value) if isinstance(value, str) else value
+    return _quoted(value) if isinstance(value, str) else value

@@ -5,8 +5,8 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pytest_gpuconform.diagnosis.frames import is_mla, is_vision, kernel_in, missing_in, quantization_in
-from pytest_gpuconform.results.record import Check, Target
+from pytest_gpuconform.diagnosis import frames
+from pytest_gpuconform.results.record import ENGINE_STAGES, Check, Target
 
 _KERNEL_OF_FAMILY = {
     "rms_norm": "small op",
@@ -45,14 +45,31 @@ class Facts(Struct, frozen=True, kw_only=True):
     library_path: bool | None = None  # Whether LD_LIBRARY_PATH is set.
     stage: str | None = None
     family: str | None = None
-    # "attention", "encoder attention", "MoE", "GDN", "all-reduce", "linear", "DeepGEMM", "sampler", "small op",
-    # "Triton" or "torch".
+    # "attention", "encoder attention", "MoE", "GDN", "Mamba", "all-reduce", "linear", "DeepGEMM", "sampler",
+    # "speculation", "small op", "Triton" or "torch".
     kernel: str | None = None
-    quantization: str | None = None  # "FP8", "block FP8", "INT8", "NVFP4" or "weight-only".
+    backend: str | None = None  # Whose kernel it is: "FlashInfer", "Marlin", "Triton" and so on.
+    quantization: str | None = None  # "FP8", "block FP8", "INT8", "NVFP4", "MXFP4", "weight-only" or "16-bit".
     vision: bool | None = None
     mla: bool | None = None
-    missing: str | None = None  # What a compile or a download at first use did not find, in words.
+    sparse: bool | None = None
+    wsl: bool | None = None
     torch_works: bool | None = None
+    in_log: bool | None = None  # The facts come from a log, and nothing can be tried.
+    missing: str | None = None  # What a compile or a download at first use did not find, in words.
+    message: str = ""  # The error's own text.
+    says: str | None = None  # That, with the frames and the lines around it.
+    selected: dict[str, str] = {}  # For each component that the model is known to have, what vLLM said that it chose.
+    options: dict[str, str] = {}  # The user's flags and variables by name, each as one would type it.
+    implied: tuple[str, ...] = ()  # Those of them that the checkpoint set, and not the user.
+
+    @property
+    def in_check(self) -> bool | None:
+        return bool(self.stage) or None
+
+    @property
+    def given(self) -> str | None:
+        return " ".join(self.options.values()) or None
 
     @classmethod
     def of(cls, target: Target, check: Check | None = None, torch_works: bool | None = None) -> "Facts":
@@ -74,17 +91,42 @@ class Facts(Struct, frozen=True, kw_only=True):
         )
         return facts._about(check) if check else facts
 
-    def at(self, call: str) -> "Facts":
-        """Adds what the innermost frames of a failure say about the kernel, where that is not known yet."""
-        quantization = quantization_in(call)
+    def at(self, call: str, traceback: str = "") -> "Facts":
+        """Adds what a failure's message and innermost frames say about the kernel, where that is not known yet."""
+        quantization = frames.quantization_in(call)
         sharper = quantization == "block FP8" and self.quantization == "FP8" and not self.family
+        kernel = self.kernel or frames.kernel_in(call, traceback)
         return replace(
             self,
-            kernel=self.kernel or kernel_in(call),
+            kernel=kernel,
+            backend=self.backend or frames.backend_in(call),
             quantization=quantization if sharper else self.quantization or quantization,
-            vision=self.vision or is_vision(call) or None,
-            mla=is_mla(call) or self.mla,
-            missing=self.missing or missing_in(call),
+            vision=self.vision or kernel == "encoder attention" or frames.is_vision(call) or None,
+            mla=frames.is_mla(f"{call}\n{traceback}") or self.mla,
+            sparse=frames.is_sparse(f"{call}\n{traceback}") or self.sparse,
+            missing=self.missing or frames.missing_in(call),
+            says="\n".join(filter(None, [self.says, call])) or None,
+        )
+
+    def saying(self, message: str) -> "Facts":
+        return self if self.message else replace(self, message=message)
+
+    def uses(self, component: str) -> bool:
+        """Whether the model is known to run through it."""
+        return component in ("attention", "extras", *self.selected) or (
+            component == "linear" and bool(self.quantization)
+        )
+
+    def within(self, component: str) -> "Facts":
+        """The facts as they would be if this component had failed."""
+        chosen = self.selected.get(component, "")
+        failed = self.kernel in (component, None) and self.backend
+        quantization = frames.quantization_in(chosen) if component == "MoE" else None
+        return replace(
+            self,
+            kernel=component,
+            backend=self.backend if failed else frames.backend_in(chosen),
+            quantization=quantization or self.quantization,
         )
 
     def _about(self, check: Check) -> "Facts":
@@ -99,7 +141,8 @@ class Facts(Struct, frozen=True, kw_only=True):
         )
         # Lines of the audit list every gap of the build, and not only the one that was met.
         evidence = [line for line in (check.finding.evidence if check.finding else ()) if not line.startswith("static")]
-        return facts.at("\n".join([check.id, *evidence]))
+        traceback = check.log if check.stage in ENGINE_STAGES else None
+        return facts.at("\n".join([check.id, family, *evidence]), traceback or "").saying("".join(evidence[:1]))
 
 
 def release_of(version: str | None) -> str | None:

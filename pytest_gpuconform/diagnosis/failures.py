@@ -17,8 +17,9 @@ def diagnose(text: str, facts: Facts) -> Finding:
     for cause in causes_in(found, facts):
         if cause.kind != "harmless":
             return _finding_of(cause, facts)
-    error = found.first_exception or found.points_above
-    last_words = error.text if error else text.strip().rpartition("\n")[2]
+    if error := found.first_error:
+        return finding(UNRECOGNISED, facts, [one_line(error.quote, _EVIDENCE_LIMIT)])
+    last_words = found.points_above.text if found.points_above else text.strip().rpartition("\n")[2]
     return finding(UNRECOGNISED, facts, [one_line(last_words, _EVIDENCE_LIMIT)] if last_words else [])
 
 
@@ -30,13 +31,15 @@ def refusal(text: str, facts: Facts) -> Finding | None:
 
 def component_of(text: str) -> str | None:
     """The part of the model in which a failure happened, as `Facts.kernel` names it."""
-    root = next((cause for cause in causes_in(scan([text]), Facts()) if cause.kind != "harmless"), None)
-    places = (root.hit.call, root.hit.below, root.hit.above) if root else (text[-_TAIL:],)
-    return next(filter(None, map(kernel_in, places)), None)
+    found = scan([text])
+    root = next((cause for cause in causes_in(found, Facts()) if cause.kind != "harmless"), None)
+    if not root and found.first_error:
+        root = Cause(UNRECOGNISED, found.first_error, survived=False)
+    return root.fitted(Facts()).kernel if root else kernel_in(text[-_TAIL:])
 
 
 def _finding_of(cause: Cause, facts: Facts) -> Finding:
     hit = cause.hit
     evidence = [hit.quote, f"raised in {hit.frame}"] if hit.frame else [hit.quote]
     # In a run, the lines below name the kernel that a virtual board refused.
-    return finding(cause.code, facts.at(hit.call).at(hit.below), [one_line(line, _EVIDENCE_LIMIT) for line in evidence])
+    return finding(cause.code, cause.fitted(facts), [one_line(line, _EVIDENCE_LIMIT) for line in evidence])

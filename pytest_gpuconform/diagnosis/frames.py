@@ -2,26 +2,61 @@
 
 import re
 
+_DEEP_GEMM = r"deep_?gemm|csrc/apis/|jit/\w+\.hpp"
 # In each table the first entry that matches wins.
+# The files and functions that belong to one component. A file that several share, such as a wrapper, is in none.
+_OWNERS = {
+    "MoE": r"/fused_moe/|all2all|deep_ep|(?<!models)/\w*moe\w*\.py|in \w*moe\w*$|triton_kernels/",
+    "all-reduce": r"device_communicators/(?!shm_)|allreduce_rms|collective_fusion|flashinfer/comm/|_symmetric_memory",
+    "encoder attention": r"mm_encoder_att|vit_attn_wrappers",
+    "GDN": r"[/_]gdn|/fla/|flash_linear_attention|in \w*(?:gdn|gated_delta)",
+    "Mamba": r"mamba_mixer|mamba_ssm|mamba2?_attn",
+    "DeepGEMM": r"scaled_mm/deep_gemm|deep_gemm_warmup",
+    "sampler": r"/sample/|flashinfer/sampling",
+    "attention": r"/attention/|[/_]mla[/._]|flash_?(?:attn|mla)(?!/ops/triton)|flashinfer/(?:prefill|decode|xqa)"
+    r"|sparse_attn",
+    "linear": r"kernels/linear|layers/linear\.py|flashinfer/gemm|quantization/kernels",
+    "small op": r"layers/(?:layernorm|activation|rotary_embedding)",
+    "speculation": r"/spec_decode/",
+}
+# The same from any words: a message, a kernel's name, a line of source.
 _KERNELS = {
-    "all-reduce": r"all_?reduce|flashinfer/comm/|symm_mem",
-    "GDN": r"(?<![a-z])gdn|gated_?delta|/fla/ops/",
-    "MoE": r"fused_?moe|(?<![a-z])moe[_ /.]|_moe\b|grouped_?gemm|/experts/|of gate's and up's|of down's weight",
-    "DeepGEMM": r"deep_?gemm",
-    "encoder attention": r"mm_encoder_att|vit_attn_wrappers|vit attention",
-    "sampler": r"sampling|topk_topp|top_k_top_p|sampler",
+    "all-reduce": r"all_?reduce|symm_?mem|multicast|nccl|cuda failure \d",
+    "GDN": r"(?<![a-z])gdn|gated_?delta",
+    "MoE": r"fused_?moe|(?<![a-z])moe(?![a-z])|grouped_?gemm|batched_?gemm_?runner|deep_?ep"
+    r"|of gate's and up's|of down's weight",
+    "DeepGEMM": _DEEP_GEMM,
+    "encoder attention": r"vit attention",
+    "sampler": r"sampling|topk_topp|top_k_top_p|top[kp]mask|sampler",
     "attention": r"_vllm_fa\d|flash_?attn_(?:interface|\w*cuda|gpu|varlen_func|func)|flash_(?:fwd|bwd)|flash-?attention"
-    r"|flash_?mla|xformers|fmha|reshape_and_cache|(?:prefill|decode)with\w*kvcache|flashinfer/(?:prefill|decode)"
-    r"|unified_attention\.py|triton_attn|prefix_prefill|decode_attention",
-    "linear": r"scaled_mm|scaled_fp4|cutlass|marlin|machete",
+    r"|flash_?mla|xformers|fmha|reshape_and_cache|(?:prefill|decode)with\w*kvcache|batch_(?:prefill|decode)"
+    r"|unified_attention\.py|triton_attn|prefix_prefill|decode_attention|attention ?backend|kv.cache is not supported",
+    "linear": r"scaled_mm|scaled_fp4|cutlass(?![._](?:cute|dsl))|marlin|machete|mm_fp[48]|fp4.gemm",
     "small op": r"rms_?norm|_and_mul|rotary_embedding",
 }
+_BACKENDS = {
+    "FlashInfer": r"flashinfer|trt-?llm|mnnvl|tvm[._]|(?:prefill|decode)with\w*kvcache",
+    "DeepGEMM": _DEEP_GEMM,
+    "DeepEP": r"deep_?ep|nvshmem",
+    "FlashMLA": r"flash_?mla",
+    "FlashAttention": r"flash[-_]?att|_vllm_fa\d|flash_(?:fwd|api)|fa\d_fwd",
+    "Marlin": r"marlin",
+    "Machete": r"machete",
+    "CUTLASS": r"cutlass(?![._](?:cute|dsl))",
+    "symmetric memory": r"symm_?mem|symmetric_?memory",
+    "custom all-reduce": r"custom_all_reduce",
+    "NCCL": r"nccl|cuda failure \d",
+    "Triton": r"triton",
+}
 _QUANTIZATIONS = {
-    "block FP8": r"blockwise|block_?scaled_?mm|block_?fp8|fp8_?block|w8a8_block|fp8_utils|deep_?gemm|weight_block_size",
-    "NVFP4": r"nv_?fp4|scaled_fp4|modelopt_fp4",
+    "MXFP4": r"mxfp4",
+    "block FP8": r"blockwise|block_?scaled_?(?:mm|kernel)|block_?fp8|fp8_?block|w8a8_block|fp8_utils|deep_?gemm"
+    r"|weight_block_size",
+    "NVFP4": r"nv_?fp4|scaled_fp4|modelopt_fp4|mm_fp4|fp4.gemm|fp4_block_scale",
     "INT8": r"int8(?:scaled| not supported)|w8a8_int8|_int8|scaled_mm_azp",
-    "FP8": r"fp8scaledmm|w8a8_fp8|fp8linearop|per_?tensor_?fp8|fp8_per_t",
-    "weight-only": r"gptq|awq|marlin_gemm",
+    "FP8": r"fp8scaledmm|w8a8_fp8|fp8linearop|per_?tensor_?fp8|fp8_per_t|bmm_fp8|fp8 moe",
+    "weight-only": r"gptq|awq|marlin_gemm|wna16|(?:marlin|machete)linearkernel",
+    "16-bit": r"unquantized moe|bf16_moe",
 }
 _ATTENTION_BINARY = (
     r"_vllm_fa\d|flash_?attn_(?:interface|\w*cuda|gpu|varlen_func|func)|flash_(?:fwd|bwd|api)|flash[-_]?attention[/.]"
@@ -29,7 +64,7 @@ _ATTENTION_BINARY = (
 )
 _EXTENSION = (
     r"_custom_ops|torch\.ops\.(?:_\w*c\b|vllm|sgl)|flashinfer|cutlass|marlin|sgl_kernel|bitsandbytes|/csrc/\S*\.cu"
-    r"|vllm/_\w+\.abi3"
+    r"|vllm/_\w+\.abi3|deep_?gemm"
     r"|\b(?<!worker )failed with error (?:code )?no kernel"
 )
 # By the time these run, torch has launched kernels of its own.
@@ -37,9 +72,13 @@ _AFTER_MODEL_LOAD = (
     r"profile_run|_dummy_run|capture_model|execute_model|determine_(?:available_memory|num_available)"
     r"|vllm/(?:model_executor/layers/(?!vocab)|attention/|v1/attention/)\S*, line \d+, in (?:forward|apply)"
 )
+_FRAME = re.compile(r'[\w./-]{1,300}\.py"?(?:, line \d+, in \w+|:\d+:? (?:in )?\w+$)', re.MULTILINE)
+_MODEL_FILE = re.compile(r"models/\w+\.py")  # Named after the model, whichever of its layers runs.
 _NATIVE_FRAME = re.compile(r"^(?:frame #\d+: |[\dA-F]{16,32} \S+!).*", re.MULTILINE)
 _VISION = r"vision|visual|_vl\.py|vit_|mm_encoder"
+_IN_ENCODER = r"mm_encoder|vit_attn|self\.visual\(|vision_tower\(|embed_multimodal|get_multimodal_embeddings"
 _MLA = r"(?<![a-z])mla(?![a-z=])|flashmla|mla(?:common|attention|backend|impl)|use_mla=true"
+_SPARSE = r"use_sparse=true|mla_sparse|sparse[_ ]?(?:mla|attn|attention)|mla/indexer|mqa_logits"
 # What FlashInfer needs at first use.
 _MISSING = {
     r"fatal error: (\S{1,60}?): no such file": "the header {}",
@@ -47,12 +86,23 @@ _MISSING = {
     r"directory: '[^']*ninja'|ninja is required|ninja: (?:command )?not found": "ninja",
     r"not find nvcc|nvcc(?::| was| is)? (?:command )?(?:not found|no such|required)|directory: '[^']*nvcc'": "nvcc",
     r"unsupported gpu architecture '(\w+)'": "an nvcc that knows {}",
-    r"cubin|artifact not found": "the cubins, which are FlashInfer's prebuilt kernels",
+    r"(?:nvcc version (?:should|must) be (?:>=|at least)|requires cuda >=) (\d+\.\d+)": "an nvcc of CUDA {} or later",
+    r"cuda::ptx.{1,3}has no member": "a toolkit of CUDA 12.6 or later",
+    r"toolkit headers are incompatible": "headers of the same CUDA release as its nvcc",
+    r"(?:download|load) cubin|artifact not found|no_download": "the cubins, which are FlashInfer's prebuilt kernels",
 }
 
 
-def kernel_in(call: str) -> str | None:
-    return _first(_KERNELS, call)
+def kernel_in(call: str, traceback: str = "") -> str | None:
+    """The component that owns the innermost frame that any owns, or else that the call's words name."""
+    frames = _FRAME.findall((traceback or call).replace("\\", "/"))
+    owners = (_first(_OWNERS, frame) for frame in reversed(frames))
+    kernel = next(filter(None, owners), None) or _first(_KERNELS, _MODEL_FILE.sub("", call))
+    return "encoder attention" if kernel == "attention" and _has(_IN_ENCODER, traceback or call) else kernel
+
+
+def backend_in(call: str) -> str | None:
+    return _first(_BACKENDS, call)
 
 
 def quantization_in(call: str) -> str | None:
@@ -72,6 +122,10 @@ def is_mla(call: str) -> bool:
     return _has(_MLA, call) and "use_mla=false" not in call.lower()
 
 
+def is_sparse(call: str) -> bool:
+    return _has(_SPARSE, call) and "use_sparse=false" not in call.lower()
+
+
 def missing_in(text: str) -> str | None:
     found = ((re.search(pattern, text, re.IGNORECASE), words) for pattern, words in _MISSING.items())
     return next((words.format(*match.groups()) for match, words in found if match), None)
@@ -87,6 +141,11 @@ def is_extension(call: str) -> bool:
 
 def is_after_model_load(traceback: str) -> bool:
     return _has(_AFTER_MODEL_LOAD, traceback)
+
+
+def is_before_model_load(traceback: str) -> bool:
+    """None of vLLM's own kernels has been launched yet."""
+    return _has(r"in (?:init_device|initialize_model)\b", traceback)
 
 
 def _first(table: dict[str, str], text: str) -> str | None:

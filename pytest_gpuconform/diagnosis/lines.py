@@ -1,10 +1,11 @@
 """Turns log text into messages: without the prefixes, colours and JSON around them, and told apart from quoted code."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
+
+from pytest_gpuconform.diagnosis import records
 
 # Only "plain" lines can raise an alarm by themselves. "quoted" is source code, settings, prompts and comments.
 Tone = Literal["plain", "warning", "info", "frame", "quoted"]
@@ -14,6 +15,7 @@ class Line(NamedTuple):
     number: int
     text: str
     tone: Tone
+    prose: bool = False
 
 
 _LONG_LINE = 1000
@@ -62,24 +64,33 @@ _QUOTED = re.compile(
 _CITED = re.compile(r'"[^"]*[^"\s]"')  # An error that someone put in quotation marks. A string in code is indented.
 _OUTLIVED = "Chat template warmup failed"
 _CHAINED = ("During handling of the above", "The above exception was")
-_JSON_TEXT_KEYS = ("log", "message", "msg", "MESSAGE", "text", "textPayload", "line", "event")
-_JSON_ERROR_KEYS = ("exc_info", "exception", "traceback", "stack_trace", "stack", "error")
+_NATIVE_DEATH = re.compile(
+    r"Failed: |what\(\): |CUDA [Ee]rror|LLVM ERROR|\S{1,200}:\d+: .{0,300}Assertion .{0,300}failed"
+)
+_FRESH_START = re.compile(rf"\([^()]{{0,80}}pid=\d+|(?:{_LEVELS}) \d\d-\d\d |\[rank\d+\]| {{2,4}}\S|$")
+_WRITTEN = re.compile(
+    r"^#{1,4} |^[-*] [*`A-Za-z]|^\**(?:GPUs?|Machine|Hardware|Board|Model|Host|Environment|Setup|vLLM)\**:|\b(?:I|[Mm]y|[Oo]ur)\b"
+    r"|\b(?:fails|crashes|dies|ends (?:in|with)|hangs|stuck|getting|seeing|running|serving|[Ww]e (?:get|got|see|saw|run|use|noticed|hit))\b"
+    r"|^(?:On|Running|Serving|Trying|After|When) "
+)
 
 
 def without_colours(text: str) -> str:
-    return _ESCAPE_CODE.sub("", text)
+    return _ESCAPE_CODE.sub("", records.with_bytes_as_text(text))
 
 
 def read_lines(text: str, first_number: int) -> list[Line]:
     """The messages of `text`, which has no colours. Several can share the number of one line."""
     lines: list[Line] = []
-    rows = text.replace("\r\n", "\n").split("\n")
-    wrapped = _wrapped_rows(rows)
-    for index, row in enumerate(rows):
+    has_fences, fenced = "```" in text, False
+    for index, row, wrapped in _unwrapped(text.replace("\r\n", "\n").split("\n")):
+        fenced ^= row.count("```") == 1
         for part in _unpacked(row):
-            line = _classified(first_number + index, part, lines[-1] if lines else None, index in wrapped)
+            line = _classified(first_number + index, part, lines[-1] if lines else None, wrapped)
             if line.text:
-                lines.append(line)
+                after_log = lines and lines[-1].number == line.number - 1 and not lines[-1].prose
+                prose = part == row and _is_prose(line, part, has_fences and not fenced and not after_log)
+                lines.append(line._replace(prose=True) if prose else line)
     return list(_without_outlived_errors(lines)) if _OUTLIVED in text else lines
 
 
@@ -103,19 +114,45 @@ def is_exception(text: str) -> bool:
     return _EXCEPTION.match(text) is not None
 
 
-def _wrapped_rows(rows: list[str]) -> set[int]:
-    """The rows that go on from the one above, where a terminal or a mail program has wrapped the text."""
+def is_error(text: str) -> bool:
+    """An exception, or the last words of native code."""
+    return is_exception(text) or _NATIVE_DEATH.match(text) is not None
+
+
+def _unwrapped(rows: list[str]) -> Iterator[tuple[int, str, bool]]:
+    """Each row with its index, and whether it may go on from the one above, which a terminal or a mail program wrapped.
+
+    Rows that were cut at the terminal's very edge are joined.
+    """
     width = max(map(len, rows))
-    if width > _WIDEST_TERMINAL:
-        return set()
-    pairs = enumerate(itertools.pairwise(rows), 1)
+    pairs = enumerate(itertools.pairwise(rows), 1) if width <= _WIDEST_TERMINAL else iter(())
     full = {index for index, (above, row) in pairs if above and len(above) + len(row.partition(" ")[0]) >= width}
-    return full if len(full) >= _FEWEST_WRAPS else set()
+    wrapped = full if len(full) >= _FEWEST_WRAPS else set()
+    # The longest line of a log that nothing wrapped is also full, once for each rank that printed it.
+    cut = len({rows[index - 1][-20:] for index in wrapped if len(rows[index - 1]) == width}) >= _FEWEST_WRAPS
+    start = 0
+    for index in range(1, len(rows) + 1):
+        if not (cut and index in wrapped and len(rows[index - 1]) == width and not _starts_anew(rows[index])):
+            yield start, "".join(rows[start:index]), start in wrapped
+            start = index
+
+
+def _starts_anew(row: str) -> bool:
+    head = row[:_LONG_LINE]
+    return bool(_FRESH_START.match(head) or is_exception(head) or _NATIVE_ERROR.match(head))
+
+
+def _is_prose(line: Line, part: str, outside_fences: bool) -> bool:
+    """Whether a person wrote it."""
+    if line.tone == "frame" or _prefix_of(part).end() or part.startswith("   ") or _starts_anew(line.text):
+        return False
+    written = bool(_WRITTEN.search(line.text, 0, _LONG_LINE))
+    return line.tone != "warning" and not is_error(line.text[:_LONG_LINE]) and (outside_fences or written)
 
 
 def _unpacked(row: str) -> Iterator[str]:
     """Splits what shares a line: JSON, progress bars, escaped line breaks, and records whose breaks were lost."""
-    text = _json_message(row) if row.rstrip(",\r ").endswith("}") else row
+    text = _json_messages(row) if '{"' in row or row.startswith('["') else row
     if request := _REQUEST.search(text, 0, _LONG_LINE):
         yield text[request.start() :]  # Users ask models about their CUDA errors.
         return
@@ -135,18 +172,10 @@ def _prefix_of(text: str) -> re.Match[str]:
     return prefix
 
 
-def _json_message(row: str) -> str:
-    try:
-        record = json.loads(row[max(row.find('{"'), 0) :].rstrip(",\r "))
-    except (ValueError, RecursionError):
-        return row
-    if not isinstance(record, dict) or not _PREFIX.fullmatch(row[: row.find('{"')]):
-        return row
-    texts = [record[key] for key in (*_JSON_TEXT_KEYS, *_JSON_ERROR_KEYS) if isinstance(record.get(key), str)]
-    if not texts:
-        return row
-    level = str(record.get("levelname") or record.get("level") or "").upper()
-    return without_colours(("WARNING " if level.startswith("WARN") else "") + "\n".join(texts))
+def _json_messages(row: str) -> str:
+    prefix = _prefix_of(row).end()
+    messages = records.messages_in(row[prefix:].lstrip())
+    return row if messages is None else without_colours(messages)
 
 
 def _is_quoted(body: str, above: Line | None) -> bool:

@@ -70,6 +70,10 @@ class Passage:
                 yield self.index_at(position), match
             position += 1
 
+    def whole(self, index: int) -> re.Match[str]:
+        """A match of one line."""
+        return next(re.compile(".+").finditer(self.text, self._starts[index], self._starts[index + 1]))
+
     def index_at(self, position: int) -> int:
         return bisect.bisect_right(self._starts, position) - 1
 

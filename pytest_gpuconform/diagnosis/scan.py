@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from pytest_gpuconform.diagnosis.catalogue import entries
 from pytest_gpuconform.diagnosis.clues import PATTERNS, Clues
-from pytest_gpuconform.diagnosis.lines import Line, is_exception, read_lines, without_colours
+from pytest_gpuconform.diagnosis.lines import Line, is_error, read_lines, without_colours
 from pytest_gpuconform.diagnosis.phrases import Passage, Phrase, Vocabulary
-from pytest_gpuconform.diagnosis.signatures import Hit, Signature, hits_in, signatures
+from pytest_gpuconform.diagnosis.signatures import Hit, Signature, hit_at, hits_in, signatures
+from pytest_gpuconform.diagnosis.starts import Starts
 
 BLOCK = 128 << 10
 # The first blocks and the last are searched for every phrase, and so also for one that is wrapped inside a word.
@@ -18,17 +19,26 @@ _CONTEXT_BEFORE, _CONTEXT_AFTER, _PHRASE_LENGTH = 32 << 10, 4 << 10, 256
 _ROWS_REMEMBERED = 200_000
 _STARTED = [Phrase("application startup complete"), Phrase(r"init engine \(profile, create kv cache")]
 _TRACEBACK = Phrase(r"traceback \(most recent call last")
-_SAYS_NOTHING = re.compile(r"See (?:root cause|stack trace) |EngineDeadError|Engine (?:core|process) .*failed")
+# What the other processes raise once one has died.
+_SAYS_NOTHING = re.compile(
+    r"See (?:root cause|stack trace) |EngineDeadError|Engine (?:core|process) .*failed|RuntimeError: cancelled"
+    r"|CancelledError|BrokenPipeError|ConnectionResetError|EOFError$|Connection (?:closed|reset) by peer|ActorDiedError"
+)
+_DEATH = re.compile(r"died unexpectedly|^Killed$|^Aborted\b")
+_ANY_ERROR = Signature("backend-failure", ())
+_TAIL = 40
 _CLUES = {pattern: Phrase(pattern) for patterns in PATTERNS.values() for pattern in patterns}
 
 
 @dataclass
 class Scan:
-    hits: dict[tuple[Signature, bool], Hit] = field(default_factory=dict)
+    hits: dict[tuple[Signature, bool, bool], Hit] = field(default_factory=dict)  # By whether warned, and in prose.
     clues: Clues = field(default_factory=Clues)
+    starts: Starts = field(default_factory=Starts)
     started_at: tuple[int, int] | None = None  # Where the server last came up.
-    first_exception: Line | None = None
+    first_error: Hit | None = None
     points_above: Line | None = None  # A "See root cause above".
+    tail: list[Line] = field(default_factory=list)
 
     def take_clues(self, text: str, vocabulary: Vocabulary) -> None:
         self.clues.read(text, [pattern for pattern in self.clues.wanted() if vocabulary.may_hold(_CLUES[pattern])])
@@ -36,25 +46,35 @@ class Scan:
     def may_learn_from(self, vocabulary: Vocabulary) -> bool:
         wanted = [phrase for signature, phrases in signatures().items() if self._wants(signature) for phrase in phrases]
         wanted += [] if self.started_at else _STARTED
-        wanted += [] if self.first_exception else [_TRACEBACK]
+        wanted += [] if self.first_error else [_TRACEBACK]
         return any(map(vocabulary.may_hold, wanted))
 
     def read(self, passage: Passage, among: range, block: int) -> None:
         for hit in hits_in(passage, among, block):
-            self.hits.setdefault((hit.signature, hit.warned), hit)
+            self.hits.setdefault((hit.signature, hit.warned, hit.prose), hit)
         for phrase in _STARTED:
             for _, match in passage.find(phrase, among):
                 self.started_at = max(self.started_at or (0, 0), (block, match.start()))
-        for line in passage.lines[among.start : among.stop]:
-            if self.first_exception is None and line.tone == "plain" and is_exception(line.text[:200]):
-                if _SAYS_NOTHING.search(line.text, 0, 300):
-                    self.points_above = self.points_above or line
-                else:
-                    self.first_exception = line
+        for index in among:
+            line = passage.lines[index]
+            if self.first_error or line.tone != "plain" or line.prose:
+                continue
+            if is_error(line.text[:600]) and not _SAYS_NOTHING.search(line.text, 0, 300):
+                self.first_error = hit_at(_ANY_ERROR, passage, passage.whole(index), block)
+            elif is_error(line.text[:600]) or _DEATH.search(line.text, 0, 300):
+                self.points_above = self.points_above or line
+        self.tail = [*self.tail, *passage.lines[among.start : among.stop][-_TAIL:]][-_TAIL:]
+
+    def read_report(self, lines: list[Line], text: str) -> None:
+        """What is looked for only at the start and the end: commands, prose, and clues that JSON or wrapping hid."""
+        messages = "\n".join(line.text for line in lines)
+        self.take_clues(messages, Vocabulary(messages))
+        self.clues.read_prose("\n".join(line.text[:2000] for line in lines if line.prose))
+        self.starts.read(lines, text)
 
     def _wants(self, signature: Signature) -> bool:
-        seen_as_warning = (signature, True) in self.hits and entries()[signature.code].kind == "harmless"
-        return (signature, False) not in self.hits and not seen_as_warning
+        seen_as_warning = (signature, True, False) in self.hits and entries()[signature.code].kind == "harmless"
+        return (signature, False, False) not in self.hits and not seen_as_warning and not signature.in_prose
 
 
 class _Novelty:
@@ -82,12 +102,14 @@ def scan(chunks: Iterable[str]) -> Scan:
         text = block + after[:_PHRASE_LENGTH]
         seam = text[-2 * _PHRASE_LENGTH :].replace("\n", " ")  # A row of its own, for phrases that cross it.
         news = Vocabulary(novelty.new_rows(f"{block}\n{seam}"))
-        found.take_clues(text, news)
         thorough = index < _ALWAYS_READ or not after
         if thorough or found.may_learn_from(news):
             leading, own = read_lines(before, 0), read_lines(block, number)
             passage = Passage([*leading, *own, *read_lines(after, 0)], None if thorough else Vocabulary(text))
             found.read(passage, range(len(leading), len(leading) + len(own)), index)
+            if thorough:
+                found.read_report(own, block)
+        found.take_clues(text, news)
         number += block.count("\n")
     return found
 

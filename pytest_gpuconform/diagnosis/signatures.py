@@ -1,18 +1,22 @@
 """Matches the signatures of `data/signatures.toml` against messages."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec import Struct
 
-from pytest_gpuconform.diagnosis.catalogue import entries, load_data
+from pytest_gpuconform.diagnosis.catalogue import entries
 from pytest_gpuconform.diagnosis.conditions import When
 from pytest_gpuconform.diagnosis.lines import Line, is_exception
 from pytest_gpuconform.diagnosis.phrases import Passage, Phrase
+from pytest_gpuconform.diagnosis.switches import load_data
 
 _LINES_ABOVE, _LINES_BELOW, _INNERMOST_FRAMES, _LINE_LIMIT = 120, 16, 3, 600
+_MESSAGE_LINES, _MESSAGE_LIMIT = 5, 2000
+_NEXT_RECORD = re.compile(r"Traceback|During handling|The above|```|[\w.]+(?:Error|Exception):")
 # The rest of a `raise` or an `assert` that was wrapped onto the next line.
 _OPEN_STRING = re.compile(r"""(?:raise[\w.]+\(|warn\(|assert[^"']{1,80},\(?)f?"[^"]*$""")
 _GENERATION = r"(sm_?\d[\d.x]|volta|turing|ampere|hopper|blackwell|(compute|cuda|device) (capabilit|arch))"
@@ -47,6 +51,7 @@ class Signature(Struct, frozen=True, forbid_unknown_fields=True):
     when: When = When()
     in_output: bool = False
     in_warnings: bool = False
+    in_prose: bool = False
     vague: bool = False
     deliberate: bool = False
 
@@ -58,6 +63,8 @@ class Hit:
     line_number: int
     quote: str
     warned: bool  # It was only logged as a warning.
+    prose: bool  # A person wrote it.
+    message: str  # All of it, and the lines that go on from it.
     call: str  # The message and its innermost frames.
     frame: str  # The innermost frame and its source line, or nothing.
     above: str  # Its traceback, or the lines before it.
@@ -75,7 +82,7 @@ def _expanded(text: str) -> list[Phrase]:
 
 
 def hits_in(passage: Passage, among: range, block: int) -> Iterator[Hit]:
-    """The first hit of each signature, as an error and as a warning, in these lines."""
+    """The first hit of each signature in these lines: as an error, as a warning, and in prose."""
     owners: dict[int, list[int]] = {}  # By line: where the matches that own it start.
     for signature, phrases in signatures().items():
         matches = sorted((found for phrase in phrases for found in passage.find(phrase, among)), key=_start)
@@ -89,9 +96,9 @@ def hits_in(passage: Passage, among: range, block: int) -> Iterator[Hit]:
             for spanned in range(index, min(passage.index_at(match.end() - 1), index + 3) + 1):
                 owners.setdefault(spanned, []).append(match.start())
             warned = _is_warning(passage, index, match)
-            if warned not in reported:
-                reported.add(warned)
-                yield _hit(signature, passage, match, block, warned)
+            if (manner := (warned, passage.lines[index].prose)) not in reported:
+                reported.add(manner)
+                yield hit_at(signature, passage, match, block, warned)
 
 
 def _start(found: tuple[int, re.Match[str]]) -> int:
@@ -110,6 +117,8 @@ def _is_warning(passage: Passage, index: int, match: re.Match[str]) -> bool:
 def _counts(signature: Signature, passage: Passage, index: int, match: re.Match[str]) -> bool:
     tone = passage.lines[index].tone
     if tone == "frame" or (tone == "quoted" and not signature.in_output):
+        return False
+    if signature.in_prose and not passage.lines[index].prose:
         return False
     if tone == "info" and entries()[signature.code].kind != "harmless":
         return False
@@ -145,7 +154,7 @@ def _innermost_start(above: list[Line]) -> int:
     return max(dispatcher - 2, 0)
 
 
-def _hit(signature: Signature, passage: Passage, match: re.Match[str], block: int, warned: bool) -> Hit:
+def hit_at(signature: Signature, passage: Passage, match: re.Match[str], block: int, warned: bool = False) -> Hit:
     index = passage.index_at(match.start())
     return Hit(
         signature=signature,
@@ -153,11 +162,21 @@ def _hit(signature: Signature, passage: Passage, match: re.Match[str], block: in
         line_number=passage.lines[index].number,
         quote=passage.quote(match),
         warned=warned,
+        prose=passage.lines[index].prose,
+        message=_message(passage.lines, index),
         call=_call(passage, match),
         frame=_innermost_frame(passage.lines, index),
-        above=_joined(_traceback_above(passage.lines, index)),
-        below=_joined(passage.lines[index + 1 : index + _LINES_BELOW]),
+        above=_joined([line for line in _traceback_above(passage.lines, index) if line.tone != "info"]),
+        below=_joined(_same_error(passage.lines[index + 1 : index + _LINES_BELOW])),
     )
+
+
+def _message(lines: list[Line], index: int) -> str:
+    def goes_on(line: Line) -> bool:
+        return line.tone == "plain" and not line.prose and not _NEXT_RECORD.match(line.text[:_LINE_LIMIT])
+
+    rest = itertools.takewhile(goes_on, lines[index + 1 : index + _MESSAGE_LINES])
+    return "" if lines[index].prose else " ".join(line.text[:_MESSAGE_LIMIT] for line in (lines[index], *rest))
 
 
 def _innermost_frame(lines: list[Line], index: int) -> str:
@@ -167,6 +186,12 @@ def _innermost_frame(lines: list[Line], index: int) -> str:
     frame, *source = above[frames[-1] : frames[-1] + 2]
     place = frame.text.rpartition("-packages/")[2].removeprefix("File ").replace('"', "")
     return ": ".join([place, *(line.text for line in source if line.tone == "quoted")])
+
+
+def _same_error(below: list[Line]) -> list[Line]:
+    """What follows an error, up to the next traceback."""
+    lines = itertools.takewhile(lambda line: not line.text.startswith("Traceback (most"), below)
+    return [line for line in lines if line.tone not in ("info", "warning")]
 
 
 def _frames_in(lines: list[Line]) -> list[int]:
@@ -180,4 +205,4 @@ def _traceback_above(lines: list[Line], index: int) -> list[Line]:
 
 
 def _joined(lines: list[Line]) -> str:
-    return "\n".join(line.text[:_LINE_LIMIT] for line in lines)
+    return "\n".join(line.text[:_LINE_LIMIT] for line in lines if not line.prose)

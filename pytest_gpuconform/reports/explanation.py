@@ -1,9 +1,11 @@
 """Explanations as text for a terminal, and the catalogue as a Markdown page."""
 
 import textwrap
+from collections.abc import Iterator
 
-from pytest_gpuconform.diagnosis.catalogue import Kind, entries
+from pytest_gpuconform.diagnosis.catalogue import Kind, entries, route_steps
 from pytest_gpuconform.diagnosis.explanation import Explanation, Item, explain_code
+from pytest_gpuconform.diagnosis.switches import routes
 
 _LABEL_WIDTH = 11
 _DETECTED = {
@@ -16,6 +18,7 @@ _DETECTED = {
     "torch": "torch {}",
     "torch_cuda": "built for CUDA {}",
     "triton": "Triton {}",
+    "model": "{}",
 }
 _HEADINGS: dict[Kind, str] = {
     "fault": "Compatibility fault",
@@ -32,23 +35,40 @@ Every failed check carries one of these codes, and [`gpuconform explain`](explai
 code never changes its meaning. This page lists every step of each fix with its condition; a run or a log gets only
 the steps that fit its board and versions. A run also tries the steps that are a variable or a flag, in this order.
 """
+_ROUTES_HEAD = """\
+## Ways around a component
+
+The frames of an error name the component that it happened in. A switch is left out where it leads to the backend that
+failed, is in the command already, or would be refused for this release, model or GPU.
+"""
 
 
 def render_explanation(explanation: Explanation, width: int) -> str:
     parts = [
         _render_item("Also" if index else "Root cause", item, width) for index, item in enumerate(explanation.findings)
     ]
-    if not parts:
-        parts.append("No known compatibility fault in this log.")
     if explanation.unrecognised:
-        parts.append(f"This error is not in the catalogue:\n  {explanation.unrecognised}")
+        steps = [_row("" if index else "Try", step, width) for index, step in enumerate(explanation.next_steps)]
+        parts.insert(0, "\n".join(["This error is not in the catalogue:", f"  {explanation.unrecognised}", *steps]))
+    if not explanation.findings:
+        parts.insert(0, "No known compatibility fault in this log.")
     parts += [_render_item(_HEADINGS[item.kind], item, width) for item in explanation.notes]
     if explanation.detected:
         detected = ", ".join(_DETECTED[name].format(value) for name, value in explanation.detected.items())
         parts.append(f"Read from the log: {detected}")
-    if explanation.command:
-        parts.append(f"To settle it, run on that machine:\n  {explanation.command}")
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, *_commands(explanation)])
+
+
+def _commands(explanation: Explanation) -> Iterator[str]:
+    command = explanation.command or ""
+    checks = explanation.findings[0].command if explanation.findings else None
+    if not command.startswith("gpuconform preflight"):
+        yield from [f"To settle it, run on that machine:\n  {command}"] if command else []
+        return
+    if checks:
+        yield f"To run its kernels alone on that machine:\n  {checks}"
+    where = "on a virtual board" if command.startswith("gpuconform preflight --target sim:") else "on that machine"
+    yield f"To reproduce it {where}, and search for a command that starts:\n  {command}"
 
 
 def render_entry(item: Item, width: int) -> str:
@@ -62,9 +82,14 @@ def render_catalogue() -> str:
     for kind, heading in _HEADINGS.items():
         parts.append(f"## {heading}")
         for item in (item for item in items if item.kind == kind):
-            steps = "\n".join(f"- {step}" for step in item.steps).replace("<", "&lt;")
+            steps = "\n".join(f"- {step}" for step in item.steps)
             parts += [f"### {item.code}", item.cause, steps]
             parts += [f"Settled by `{item.command}`."] if item.command else []
+    parts.append(_ROUTES_HEAD.rstrip())
+    for component, route in routes().items():
+        chosen_by = ", ".join(f"`{name}`" for name in route.chosen_by)
+        steps = "\n".join(f"- {step}" for step in route_steps(component))
+        parts += filter(None, [f"### Around {route.title}", chosen_by and f"Steered by {chosen_by}.", steps])
     return "\n\n".join(parts)
 
 

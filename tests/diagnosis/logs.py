@@ -6,6 +6,16 @@ NO_IMAGE = "RuntimeError: CUDA error: no kernel image is available for execution
 PTXAS = "ptxas fatal   : Value 'sm_110a' is not defined for option 'gpu-name'"
 SEE_ABOVE = "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
 STARTED = "(APIServer pid=1) INFO:     Application startup complete."
+WITH_NUMBERS = {
+    "ValueError: 9 GiB is larger than the available KV cache memory (2 GiB). The estimated maximum model length is "
+    "8112.": "--max-model-len 8112",
+    "ValueError: max_num_seqs (512) exceeds available Mamba cache blocks (300).": "--max-num-seqs 300",
+    "Assertion failed, block_size (2096) must be <= max_num_batched_tokens (2048).": "--max-num-batched-tokens 2096",
+    "ValueError: Free memory on device cuda:0 (50.0/80.0 GiB) is less than desired": "--gpu-memory-utilization 0.6",
+    "RuntimeError: Buffer overflow when allocating memory for batch_prefill_tmp_v with size 600000000": (
+        "VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE=1200000000"
+    ),
+}
 
 
 def logged(level, *messages):
@@ -22,7 +32,9 @@ def traceback(error, *frames):
 
 
 def engine_log(version, error, *frames, before=""):
-    start = logged("INFO", f"Initializing a V1 LLM engine (v{version}) with config: model='m', dtype=torch.bfloat16")
+    start = logged(
+        "INFO", f"Initializing a V1 LLM engine (v{version}) with config: model='org/model', dtype=torch.bfloat16"
+    )
     return "\n".join([before, start, logged("ERROR", *traceback(error, *frames)), f"(APIServer pid=1) {SEE_ABOVE}"])
 
 

@@ -3,8 +3,9 @@
 import re
 
 from pytest_gpuconform.diagnosis import Facts, finding
-from pytest_gpuconform.diagnosis.catalogue import entries, switches
+from pytest_gpuconform.diagnosis.catalogue import entries
 from pytest_gpuconform.diagnosis.signatures import signatures
+from pytest_gpuconform.diagnosis.switches import routes, switches
 from pytest_gpuconform.reports.explanation import render_catalogue
 from tests.stacks import ROOT
 
@@ -28,8 +29,11 @@ def test_every_entry_has_a_fix_whatever_is_known():
 
 def test_references_resolve():
     steps = [step for entry in entries().values() for step in entry.fix]
-    assert all(bool(step.text) != bool(step.switch) for step in steps)
-    assert {step.switch for step in steps if step.switch} == {switch.id for switch in switches()}
+    assert all(sum(map(bool, (step.text, step.switch, step.release, step.around is not None))) == 1 for step in steps)
+    routed = {switch for route in routes().values() for switch in route.switches}
+    assert routed | {step.switch for step in steps if step.switch} == {switch.id for switch in switches()}
+    assert {name for step in steps for name in (*(step.around or ()), *step.suspects)} <= routes().keys()
+    assert all(switch.cost.endswith(".") for switch in switches())
     assert {code for entry in entries().values() for code in entry.hides} <= entries().keys()
     assert {signature.code for signature in signatures()} <= entries().keys()
 

@@ -26,10 +26,11 @@ def test_the_root_cause_comes_first_and_the_command_last(run):
     status, out, _ = run(f"UserWarning: The pynvml package is deprecated.{LOG}".encode())
     lines = out.splitlines()
     assert (status, lines[0]) == (1, "Root cause: ptxas-unknown-gpu")
-    assert lines[-1] == "  pytest --gpuconform --gpuconform-stage triton"
+    assert "  pytest --gpuconform --gpuconform-stage triton" in lines
+    assert lines[-1].endswith(" preflight --target sim:thor --vllm 0.16.0 --platform aarch64 -- vllm serve org/model")
     assert "Line 4     ptxas fatal : Value 'sm_110a'" in out
     assert "Harmless: library-warning" in out
-    assert "Read from the log: sm_110, vLLM 0.16.0" in out
+    assert "Read from the log: sm_110, aarch64, vLLM 0.16.0" in out
 
 
 def test_a_healthy_log_exits_0(run):

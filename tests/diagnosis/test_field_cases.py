@@ -1,6 +1,9 @@
 """Five public failures, each from what its user saw to the finding and the fix."""
 
+import re
+
 import pytest
+from packaging.version import Version
 
 from tests.diagnosis.logs import NO_IMAGE, PTXAS, collect_env, engine_log, explain, logged
 
@@ -28,10 +31,11 @@ def test_a100_on_arm_blames_an_earlier_launch_and_not_cupy(innocent):
     (finding,) = explanation.findings
     assert finding.code == "no-kernel-image-extension"
     assert "earlier launch" in finding.caution
-    assert "0.35.0" in finding.fix
+    assert "aarch64 wheel of vLLM 0.16.0 has no sm_80 code for rms_norm" in finding.cause
+    assert Version(re.search(r"vllm==([\d.]+)", finding.fix)[1]) > Version("0.16.0")
     assert "sm_80" in finding.fix
     assert [(note.code, note.kind) for note in explanation.notes] == [("cupy-warning", "harmless")]
-    assert "--gpuconform-stage ops" in explanation.command
+    assert "--gpuconform-stage ops" in finding.command
 
 
 def test_orin_needs_flash_attention_rebuilt():
@@ -71,7 +75,7 @@ def test_thor_then_needs_another_ptxas(triton, right, wrong):
 @pytest.mark.parametrize(
     ("version", "offered"),
     [
-        ("0.16.0", set()),
+        ("0.16.0", {"VLLM_TEST_FORCE_FP8_MARLIN=1"}),
         ("0.21.1rc1.dev5+gabc", {"VLLM_DISABLED_KERNELS=CutlassFp8BlockScaledMMKernel"}),
         ("0.35.0", {"--linear-backend triton"}),
     ],

@@ -47,8 +47,8 @@ def test_triton_attention_is_the_first_answer_to_ptx_that_is_too_new(check):
 @pytest.mark.parametrize(
     ("vllm", "family", "typed"),
     [
-        ("0.11.0", "cutlass_fp8_per_tensor", []),
-        ("0.16.0", "cutlass_fp8_blockwise", []),
+        ("0.11.0", "cutlass_fp8_per_tensor", ["VLLM_TEST_FORCE_FP8_MARLIN=1"]),
+        ("0.16.0", "cutlass_fp8_blockwise", ["VLLM_TEST_FORCE_FP8_MARLIN=1"]),
         ("0.16.0", None, []),
         ("0.16.0", "cutlass_int8", ["VLLM_DISABLED_KERNELS=CutlassInt8ScaledMMLinearKernel"]),
         ("0.21.0", "cutlass_fp8_blockwise", ["VLLM_DISABLED_KERNELS=CutlassFp8BlockScaledMMKernel"]),

@@ -95,6 +95,19 @@ unsupported-attention-backend | RuntimeError: cudnn SDPA operation requires Ampe
 wrong-arch-kernel | AssertionError: Only SM 9.x is supported
 wrong-arch-kernel | RuntimeError: These kernels require compute capability 10.0 or 10.3 (got 12.1)
 wrong-arch-kernel | RuntimeError: Arch unsupported for MoE GEMM
+out-of-shared-memory | InternalError: BatchDecodeWithPagedKVCache failed with error invalid argument
+wsl-no-pinned-memory | RuntimeError: UVA is not available
+cute-dsl-mismatch | ImportError: cannot import name 'ceil' from 'cutlass.cute.core'
+flashinfer-version-mismatch | RuntimeError: flashinfer-jit-cache version (1.0) does not match flashinfer version (1.1).
+flashinfer-workspace | RuntimeError: Buffer overflow when allocating memory for batch_prefill_tmp_s
+flashinfer-jit-toolchain | RuntimeError: Assertion error (csrc/apis/../jit/kernel_runtime.hpp:4): exit_code == 0
+missing-kernel-package | RuntimeError: DeepGEMM backend is unavailable in the current vLLM environment
+custom-all-reduce-ipc | Failed: Cuda error /src/custom_all_reduce.cuh:4 'invalid argument'
+nvlink-multicast | Failed to bind NVLink SHARP (NVLS) Multicast memory
+nvlink-multicast | RuntimeError: [SymmDeviceMemory] Device does not support multicasting.
+nccl-failure | Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000
+driver-fault | RuntimeError: CUDA driver error: device not ready
+compile-failure | RuntimeError: vLLM failed to compile the model.
 """
 OTHER_ERRORS = """\
 out-of-memory | RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`
@@ -104,6 +117,9 @@ model-config | ValueError: Model architectures ['NewForCausalLM'] are not suppor
 model-config | RuntimeError: CUDA error: invalid device ordinal
 gpu-busy | torch.AcceleratorError: CUDA error: CUDA-capable device(s) is/are busy or unavailable
 out-of-memory | RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "/c10/cuda/CUDACachingAllocator.cpp":1154
+too-few-gpus | ValueError: World size (4) is larger than the number of available GPUs (2) in this node.
+bad-serve-flag | vllm: error: unrecognized arguments: --swap-space 4
+ranks-cannot-connect | RuntimeError: Gloo connectFullMesh failed with no error
 port-in-use | OSError: [Errno 98] Address already in use
 device-side-assert | RuntimeError: CUDA error: device-side assert triggered
 """
@@ -132,7 +148,7 @@ def test_other_error_is_named_and_explains_the_crash_after_it(code, message):
     explanation = explain(message, "CUDA error: operation failed due to a previous error during capture", "SIGSEGV")
     assert [note.code for note in explanation.notes] == [code]
     assert explanation.unrecognised is None
-    assert bool(explanation.findings) == code.startswith("model-")  # A server outlives these.
+    assert bool(explanation.findings) == code.startswith(("model-", "too-few", "bad-serve"))  # A server outlives these.
 
 
 @pytest.mark.parametrize(

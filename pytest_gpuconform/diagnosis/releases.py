@@ -1,0 +1,109 @@
+"""What the shipped index says of a failure: what the release lacks, and which release has it.
+
+The index is imported and read only for a finding that needs it, so that other logs are explained sooner.
+"""
+
+import functools
+import re
+
+from pytest_gpuconform.boards import Version, parse_version
+from pytest_gpuconform.diagnosis.facts import Facts
+
+_FEATURES = {"FP8": "fp8", "block FP8": "fp8-block", "INT8": "int8", "NVFP4": "nvfp4", "MXFP4": "mxfp4"}
+_FAMILIES = {"gdn.decode": "gdn_decode", "flash_?mla": "flashmla", "_vllm_fa2": "fa2_fwd", "machete": "machete"}
+_NOT_INDEXED = ("FlashInfer", "DeepGEMM")  # They compile on the machine.
+_QUANTIZED = ("cutlass-error-internal", "no-compiled-scaled-mm")
+_OF_TORCH = ("no-kernel-image-torch", "ptxas-unknown-gpu", "driver-too-old")
+_LACKS_CODE = ("no-kernel-image-", *_QUANTIZED)
+_UNKNOWN_MODEL = re.compile(r"[Mm]odel architectures \['(\w+)'.{0,200} are not supported|has model type `(\w+)` but")
+_MOST_NAMED = 4
+
+_Names = tuple[str, ...]
+
+
+def advice(code: str, facts: Facts) -> str | None:
+    """A sentence that names the release to install."""
+    if code == "model-config":
+        return _first_with_model(facts)
+    features, families = _workload(facts)
+    if not facts.sm or facts.backend in _NOT_INDEXED or (code in _QUANTIZED and not (facts.quantization or families)):
+        return None
+    driver = parse_version(facts.driver_cuda)
+    lacks = _gaps(facts.vllm or "", facts.sm, facts.host_arch, driver, features, families)
+    if lacks == {} and code not in _OF_TORCH:
+        return None  # The index does not show this fault, so it cannot show a cure.
+    # Where the release's own torch would do, another was installed, and installing the release again is the cure.
+    return _sentence(facts.sm, facts.host_arch, driver, features, families, facts.vllm if lacks else None)
+
+
+def gaps(facts: Facts) -> dict[str, list[str]]:
+    """The kernel families that the published release lacks for this board and model, each with its libraries."""
+    if not (facts.sm and facts.vllm):
+        return {}
+    return _gaps(facts.vllm, facts.sm, facts.host_arch, None, *_workload(facts)) or {}
+
+
+def gap_sentence(code: str, facts: Facts) -> str | None:
+    found = gaps(facts) if code.startswith(_LACKS_CODE) and facts.backend not in _NOT_INDEXED else {}
+    families = [name for name in found if name != "triton" and (name == "torch") == code.endswith("torch")]
+    if not families:
+        return None
+    wheel = " ".join(filter(None, ["published", facts.host_arch, f"wheel of vLLM {facts.vllm}"]))
+    if families == ["torch"]:
+        return f"The {wheel} installs a torch without sm_{facts.sm} code."
+    named = ", ".join(families[:_MOST_NAMED]) + " and more" * (len(families) > _MOST_NAMED)
+    libraries = ", ".join(sorted({library for name in families for library in found[name]}))
+    return f"The {wheel} has no sm_{facts.sm} code for {named}{libraries and f' ({libraries})'}."
+
+
+def published(facts: Facts) -> str | None:
+    """The release, if it is one that can be installed for that host."""
+    from pytest_gpuconform.index.facts import shipped_index
+
+    release = shipped_index().release(facts.vllm or "")
+    return release.vllm if release and facts.host_arch in (None, *release.builds) else None
+
+
+def _workload(facts: Facts) -> tuple[_Names, _Names]:
+    features = [
+        "gptq" if facts.quantization == "weight-only" else _FEATURES.get(facts.quantization or ""),
+        "moe" if facts.kernel == "MoE" or facts.uses("MoE") else None,
+        "mla" if facts.mla else None,
+    ]
+    named = [family for pattern, family in _FAMILIES.items() if re.search(pattern, (facts.says or "").lower())]
+    return tuple(filter(None, features)), (facts.family,) if facts.family else tuple(named)
+
+
+@functools.cache
+def _sentence(
+    sm: int, host: str | None, driver: Version | None, features: _Names, families: _Names, installed: str | None
+) -> str | None:
+    from pytest_gpuconform.index import advice
+
+    return advice.sentence(sm, host, driver, features=features, families=families, installed=installed)
+
+
+@functools.cache
+def _gaps(
+    vllm: str, sm: int, host: str | None, driver: Version | None, features: _Names, families: _Names
+) -> dict[str, list[str]] | None:
+    from pytest_gpuconform.index import advice
+
+    verdicts = advice.lacking(vllm, sm, host, driver, features=features, families=families)
+    return None if verdicts is None else {verdict.family: verdict.libraries for verdict in verdicts}
+
+
+def _first_with_model(facts: Facts) -> str | None:
+    if not (unknown := _UNKNOWN_MODEL.search(facts.message)):
+        return None
+    from pytest_gpuconform.index.facts import shipped_index
+
+    name = unknown[1] or unknown[2]
+    # A model type such as qwen3_5_moe is how its architectures' names begin.
+    pattern = re.compile(name if unknown[1] else "_?".join(name.replace("_", "")) + r"For\w+", re.IGNORECASE)
+    knowing = [
+        release.vllm for release in shipped_index().releases if any(map(pattern.fullmatch, release.architectures))
+    ]
+    if not knowing:
+        return None
+    return f"vLLM registers {name} from {knowing[-1]} on; the newest that does: `pip install vllm=={knowing[0]}`."
