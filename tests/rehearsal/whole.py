@@ -1,0 +1,88 @@
+"""The long part of the rehearsal, which scripts/rehearse runs and CI does not."""
+
+import pytest
+
+from pytest_gpuconform.marks import engine_check
+from pytest_gpuconform.models import tiny
+from tests.rehearsal import sample
+from tests.rehearsal.exceptions import why_left_out
+from tests.rehearsal.runs import SUITE, endings, rehearse, small_model, troubles
+from tests.stacks import OLDER, python_of
+
+EAGER, STARTUP = "suites/test_08_eager.py::", "suites/test_09_startup.py::"
+# A forked engine need not import vLLM again, which is a third of its time. The short part and the servers spawn theirs.
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+ENGINES = [
+    *(engine_check(variant) for variant in tiny.VARIANTS if not why_left_out(engine_check(variant))),
+    f"{EAGER}test_tensor_parallel[ranks2]",
+    f"{STARTUP}test_generates[dense]",
+    f"{STARTUP}test_graphs_without_compilation",
+    f"{STARTUP}test_modes_agree",
+    f"{STARTUP}test_tensor_parallel[ranks2]",
+]
+SERVERS = [f"{EAGER}test_memory_returned", f"{STARTUP}test_serves"]
+MODEL_ENGINES = [f"suites/test_{stage}_model.py::test_model_starts" for stage in ("08_eager", "09_startup")]
+
+
+def expect_passes(run, checks):
+    assert endings(run) == dict.fromkeys(checks, "passed"), troubles(run)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return small_model(tmp_path_factory.mktemp("fp8"), "fp8")
+
+
+@pytest.fixture(scope="module")
+def functions(model):
+    return sample.check_ids(model.parent, f"--gpuconform-model={model}")
+
+
+def test_every_engine_function_has_a_part(functions):
+    rehearsed = {check.partition("[")[0] for check in ENGINES + SERVERS + MODEL_ENGINES}
+    assert set(filter(sample.starts_an_engine, functions)) == rehearsed
+
+
+# An H100 has all but FP4. A consumer Blackwell has that, and picks kernels that need no download.
+@pytest.mark.parametrize(("board", "containing"), [("h100", ""), ("rtx5090", "nvfp4")])
+def test_kernels(tmp_path, model, functions, board, containing):
+    checks = [
+        check
+        for function, cases in functions.items()
+        if not sample.starts_an_engine(function)
+        for check in sample.smallest_of_each_kind(
+            case for case in cases if containing in case and not why_left_out(case)
+        )
+    ]
+    run = rehearse(tmp_path, *SUITE, f"--gpuconform-model={model}", *checks, board=board, gpus=2)
+    assert set(endings(run)) == set(checks), run.output
+    assert set(endings(run).values()) - {"unsupported"} == {"passed"}, troubles(run)
+
+
+@pytest.mark.parametrize("check", ENGINES)
+def test_engine(tmp_path, check):
+    expect_passes(rehearse(tmp_path, *SUITE, check, env=FORK, gpus=2), [check])
+
+
+@pytest.mark.parametrize("check", SERVERS)
+def test_server(tmp_path, check):
+    expect_passes(rehearse(tmp_path, *SUITE, check), [check])
+
+
+@pytest.mark.parametrize("check", MODEL_ENGINES)
+def test_model(tmp_path, model, check):
+    expect_passes(rehearse(tmp_path, *SUITE, f"--gpuconform-model={model}", check, env=FORK), [check])
+
+
+def test_older_release(tmp_path):
+    check = f"{STARTUP}test_modes_agree"
+    expect_passes(rehearse(tmp_path, *SUITE, check, python=python_of(OLDER), env=FORK), [check])
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [("stale-replay", f"{STARTUP}test_graphs_without_compilation"), ("transposed-scales", engine_check("fp8_block"))],
+)
+def test_an_injected_fault_fails_an_engine(tmp_path, fault, check):
+    [failure] = rehearse(tmp_path, *SUITE, check, env=FORK, fault=fault).checks(outcome="failed")
+    assert failure["finding"]["code"] == "silent-wrong-output"
