@@ -8,7 +8,7 @@ import msgspec
 from pytest_gpuconform.environments import interpreters, machines, programs
 from pytest_gpuconform.environments.environment import Environment
 from pytest_gpuconform.environments.mounts import on_host
-from pytest_gpuconform.environments.sandbox import ISOLATION, Sandbox
+from pytest_gpuconform.environments.sandbox import BROUGHT, ISOLATION, Sandbox
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.simulator import build
 from pytest_gpuconform.simulator.toolkit import Toolkit
@@ -57,10 +57,10 @@ def _confined(compiler: Path, include: Path, libraries: dict[str, Path]) -> list
     seen = dict.fromkeys(map(str, (*_SYSTEM, *own, Path(build.__file__).parent, _HEADER, include)))
     command = [str(programs.require("bwrap", "running an image")), *ISOLATION, "--dev", "/dev", "--tmpfs", "/tmp"]
     command += [word for path in seen for word in ("--ro-bind-try", path, path)]
-    command += [word for name, path in libraries.items() for word in ("--ro-bind", str(path), f"/image/{name}")]
+    command += [word for name, path in libraries.items() for word in ("--ro-bind", str(path), f"{BROUGHT}/{name}")]
     # The image's libc comes first, so that the symbols get its versions.
-    link = ",".join(["-Wl", "--no-as-needed", *(f"/image/{name}" for name in libraries)])
-    run = ["--bind", ".", "/work", "--chdir", "/work", str(compiler.resolve())]
+    link = ",".join(["-Wl", "--no-as-needed", *(f"{BROUGHT}/{name}" for name in libraries)])
+    run = ["--bind", ".", f"{BROUGHT}/build", "--chdir", f"{BROUGHT}/build", str(compiler.resolve())]
     return [*command, *run, link, "-include", str(_HEADER)]
 
 

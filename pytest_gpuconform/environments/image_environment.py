@@ -41,7 +41,7 @@ def prepare(
         sandbox = replace(sandbox.with_mounts(_emulator()), emulator=(launcher,))
         variables["QEMU_EXECVE"] = launcher
     # All else is read-only, the caches that the image or a mount brings included.
-    variables |= {name: str(CACHE / folder) for name, folder in compile_caches._FOLDERS.items()}
+    variables |= {name: str(CACHE / name.lower()) for name in compile_caches.VARIABLES}
     variables |= {"GPUCONFORM_CACHE": str(CACHE), "HF_MODULES_CACHE": f"{CACHE}/modules", IMAGE_VARIABLE: image.name}
     variables["PYTHONPYCACHEPREFIX"] = f"{CACHE}/bytecode"
     variables.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -32,6 +32,7 @@ from tests.stacks import HOME, NEWEST, python_of, user_environment
 
 pytestmark = [pytest.mark.wheels, pytest.mark.xdist_group("images"), needs("skopeo", "umoci", "bwrap")]
 QEMU_PATH = f"{os.environ['PATH']}:{HOME}/qemu/bin"
+IDLE_TORCH = b"import types\ncuda = _C = types.SimpleNamespace(is_initialized=lambda: False)\n"
 CHECKS = """
 def test_board(device):
     driver, name = ctypes.CDLL("libcuda.so.1"), ctypes.create_string_buffer(99)
@@ -80,7 +81,9 @@ def packages(machine=62):
     real = toolkit.find_toolkit(13, [site_of(NEWEST)]).include
     headers = {f"{SITE}/nvidia/cu13/include/{path.relative_to(real)}": path for path in real.glob("*.h")}
     files = {name: path.read_bytes() for name, path in headers.items() if path.stat().st_size < 2 << 20}
-    files |= small_vllm(machine=machine) | package("torch", "2.0", {"version.py": b"cuda = '13.0'\n"})
+    files |= small_vllm(machine=machine) | package(
+        "torch", "2.0", {"__init__.py": IDLE_TORCH, "version.py": b"cuda = '13.0'\n"}
+    )
     files |= package("acme", "1.0", {"test_it.py": (HEADER + CHECKS).encode()})
     return files | {f"{SITE}/acme-1.0.dist-info/entry_points.txt": b"[gpuconform.suites]\nacme = acme\n"}
 
