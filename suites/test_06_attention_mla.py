@@ -4,6 +4,7 @@ from pytest_gpuconform.device import Device
 from pytest_gpuconform.marks import case, check, engine_check, sweep
 from pytest_gpuconform.models.cases import MLA_MODELS, forcing, working_dtype
 from pytest_gpuconform.oracles.attention_latent import LatentShape, latent_problems
+from pytest_gpuconform.stack.attention_choices import refusals
 from pytest_gpuconform.stack.engine import latent_layer
 from pytest_gpuconform.stack.engine.attention_layer import SELECTED
 
@@ -37,7 +38,7 @@ WITH_FP8_CACHE = {"features": ("mla", "fp8-kv"), "engine_path": None}
 def expect_mla(device: Device, batch: str, cache: str, backend: str = SELECTED, *, sparse: bool = False) -> None:
     shape = LatentShape(batch, working_dtype(device, "bf16"), fp8=cache == "fp8kv", sparse=sparse)
     device.need_memory(2 << 30)
-    with latent_layer.decoder(device, shape, f"{'sparse ' * sparse}mla:{cache}", backend) as attend:
+    with refusals(), latent_layer.decoder(device, shape, f"{'sparse ' * sparse}mla:{cache}", backend) as attend:
         for problem in latent_problems(shape):
             device.expect(attend(problem), problem.compare)
 

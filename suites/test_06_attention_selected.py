@@ -6,6 +6,7 @@ from pytest_gpuconform.device import Device
 from pytest_gpuconform.marks import case, check, engine_check, sweep
 from pytest_gpuconform.models.cases import FP8_CACHE_RUNS, forcing, working_dtype
 from pytest_gpuconform.oracles.attention_shapes import Shape
+from pytest_gpuconform.stack.attention_choices import refusals
 from pytest_gpuconform.stack.engine import attention_layer
 
 # Not required: this leans on vLLM's internals, and the engine checks run the same choice on any release.
@@ -19,12 +20,17 @@ KINDS = {
     "sinks": Shape("prefill", 64, "bf16", group=8, window=128, sinks=True),
 }
 TRAITS = {
-    "plain": {},
     "fp8kv": {"affects": FP8_CACHE_RUNS, "features": ("fp8-kv",), "engine_path": engine_check("fp8_kv")},
     "window": {"affects": "sliding-window models", "features": ()},
     "sinks": {"affects": "models with attention sinks, such as gpt-oss", "features": ()},
 }
 BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
+
+
+def expect_kind(device: Device, kind: str, backend: str) -> None:
+    shape = replace(KINDS[kind], dtype=working_dtype(device, "bf16"))
+    with refusals():
+        attention_layer.expect_attention(device, shape, f"attention:{kind}", backend)
 
 
 @sweep(
@@ -38,17 +44,16 @@ def test_selected_attention(device: Device, head: int) -> None:
     attention_layer.expect_attention(device, shape, "attention" if head == 128 else f"attention:head{head}")
 
 
-@sweep(case(kind=kind).where(**TRAITS[kind]) for kind in ("fp8kv", "window", "sinks"))
+@check(seconds=900)
+@sweep(case(kind=kind).where(**TRAITS[kind]) for kind in TRAITS)
 def test_selected_attention_with(device: Device, kind: str) -> None:
-    shape = replace(KINDS[kind], dtype=working_dtype(device, "bf16"))
-    attention_layer.expect_attention(device, shape, f"attention:{kind}")
+    expect_kind(device, kind, attention_layer.SELECTED)
 
 
 @check(level="full", seconds=900)
 @sweep(forcing(backend, kind=kind) for backend in BACKENDS for kind in KINDS)
 def test_attention_backend(device: Device, backend: str, kind: str) -> None:
-    shape = replace(KINDS[kind], dtype=working_dtype(device, "bf16"))
-    attention_layer.expect_attention(device, shape, f"attention:{kind}", backend)
+    expect_kind(device, kind, backend)
 
 
 @check(level="full", seconds=900)

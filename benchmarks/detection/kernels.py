@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from benchmarks.detection import tolerances
-from benchmarks.detection.standins import attention, layers, moe, products
+from benchmarks.detection.standins import attention, layers, moe, products, served
 from benchmarks.detection.tolerances import Tolerance
 from pytest_gpuconform.results.record import Stage
 from pytest_gpuconform.stack import attention as attention_adapter
 from pytest_gpuconform.stack import flashinfer, graphs, ops, quantize, scaled_mm, triton_launch
 from pytest_gpuconform.stack import moe as moe_adapter
+from pytest_gpuconform.stack.engine import hybrid_layer
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ KERNELS = {
     "flash": Kernel(
         "attention", attention_adapter, "flash", lambda operands, _: attention.attend(operands), tolerances.ATTENTION
     ),
+    "served attention": Kernel("attention", served, "attention", served.attention),
+    "mla": Kernel("attention", served, "latent", served.latent),
+    "recurrent": Kernel("attention", hybrid_layer, "run", served.recurrent),
     "graph": Kernel("graph", graphs, "capture_together", products.capture_together),
 }
 
@@ -79,5 +83,8 @@ FUNCTIONS = {
         "int8_precision",
     ),
     "test_06_attention.py": ("flash_basic", "flash", "flash_window", "flash_sinks", "flash_fp8"),
+    "test_06_attention_selected.py": ("selected_attention_with",),
+    "test_06_attention_mla.py": ("selected_mla", "selected_sparse_mla"),
+    "test_06_attention_recurrent.py": ("mamba2", "gdn"),
     "test_07_graph.py": ("elementwise", "shared_pool", "gemm", "fused_add_rms_norm", "scaled_mm"),
 }

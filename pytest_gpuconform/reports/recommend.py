@@ -5,6 +5,7 @@ from datetime import date
 from itertools import groupby
 
 from pytest_gpuconform.audit.coverage import driver_text
+from pytest_gpuconform.audit.families import TORCH
 from pytest_gpuconform.boards import Board, parse_version
 from pytest_gpuconform.index.answers import Answer
 from pytest_gpuconform.index.gaps import Gap
@@ -52,7 +53,7 @@ def gap_lines(gaps: Sequence[Gap]) -> Iterator[str]:
 
 
 def unread_line(unread: Sequence[str]) -> str:
-    return f"Not read: {listed(unread)}, since PyPI has no CUDA build of it for this architecture"
+    return f"Not read: {listed(unread)}, since PyPI has no CUDA build for this architecture"
 
 
 def uncertain_line(families: Sequence[str]) -> str:
@@ -88,7 +89,12 @@ def _summary(answer: Answer) -> tuple[str, tuple[str, ...]]:
     if not answer.gaps:
         driver = f", with {needs_driver(answer.min_cuda)}" if answer.min_cuda else ""
         return f"no gap found{driver}", (*([uncertain_line(answer.uncertain)] if answer.uncertain else []), *unread)
-    lines = list(dict.fromkeys(map(_brief, grouped(answer.gaps, _cause).values())))
+    others = [gap for gap in answer.gaps if gap.kind != "driver"]
+    lines = list(map(_brief, grouped(others, _cause).values()))
+    if len(others) < len(answer.gaps) and answer.min_cuda:
+        whole_stack = TORCH.name in answer.min_cuda_set_by
+        setters = "" if whole_stack else f", for {listed(answer.min_cuda_set_by)}"
+        lines.insert(0, f"Needs {needs_driver(answer.min_cuda)}{setters}")
     if len(lines) > _MOST_GAPS + 1:
         lines[_MOST_GAPS:] = [f"and {len(lines) - _MOST_GAPS} more"]
     return "gaps", (*lines, *unread)

@@ -32,16 +32,19 @@ _WHEN_NOT_PICKED = {
     3: "runs that force FlashAttention 3",
     4: "models with heads over 256, and runs that force FlashAttention 4",
 }
-_REFUSAL = re.compile(r"No valid .*backend|is not valid for this configuration")
+_REFUSAL = re.compile(
+    r"No valid .*backend|is not valid for this configuration|FP8 KV cache is not supported by"
+    r"|FlashAttention only supports Ampere"  # MLA's only prefill before Blackwell, which vLLM takes without asking.
+)
 _SELECTOR_SETTINGS = re.compile(r" with \w+SelectorConfig\(.*\)(?=\. Reasons)")
 
 
 @contextlib.contextmanager
 def refusals() -> Iterator[None]:
-    """Where vLLM's selector finds no back end, or turns down a forced one, that is `Unsupported`, in its words."""
+    """For what no board must have. That vLLM has no back end for it is then `Unsupported`, in its words."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         if _REFUSAL.search(str(error)):
             raise Unsupported(_SELECTOR_SETTINGS.sub("", str(error))) from error
         raise

@@ -13,12 +13,11 @@ from pytest_gpuconform.errors import Unavailable, Unsupported
 from pytest_gpuconform.models import formats
 from pytest_gpuconform.models.cases import working_dtype
 from pytest_gpuconform.stack import driver_jit
-from pytest_gpuconform.stack.engine import expert_layer, linear_layer
+from pytest_gpuconform.stack.engine import choices, expert_layer, linear_layer
 from pytest_gpuconform.util.text import one_line
 
 # Formats that people know by one name, and for which vLLM may still pick different kernels.
 _KINDRED = {"fp8": ("fp8_channel", "fp8", "fp8_static")}
-_HUMMING_COMPILE_FAILED = "Compiler'> run failed"
 _choices: dict[tuple[Layers, str | None], str] = {}
 
 
@@ -71,14 +70,13 @@ def forcing(device: Device, layers: Layers, backend: str) -> Iterator[None]:
         return
     flag = "--moe-backend" if layers.experts else "--linear-backend"
     device.only_affects(f"runs with {flag} {backend} and {formats.title(layers.weights)} weights")
+    choices.require_no_humming(device, forced)
     try:
         yield
     except Exception as error:
         # vLLM leaves some of its gates to FlashInfer, which says no at the first call.
         if type(error).__name__ == "BackendSupportedError":
             raise Unsupported(one_line(str(error))) from error
-        if not device.computes and _HUMMING_COMPILE_FAILED in str(error):
-            raise Unavailable(f"this host's CUDA toolkit cannot compile Humming for the board: {error}") from error
         raise
 
 

@@ -11,7 +11,7 @@ from pytest_gpuconform.endurance import pair, repeats
 from pytest_gpuconform.endurance.health import Monitor, Sample
 from pytest_gpuconform.endurance.loads import MemoryLoad
 from pytest_gpuconform.endurance.soak import Plan, run_plan, soak
-from pytest_gpuconform.errors import Fault
+from pytest_gpuconform.errors import Fault, Unavailable
 from pytest_gpuconform.oracles import gemm
 from pytest_gpuconform.results.record import Target
 
@@ -138,3 +138,16 @@ def test_a_rank_that_dies_is_not_taken_for_a_hang(device, monkeypatch, capsys):
     with pytest.raises(RuntimeError, match="rank 1 ended with exit code 1"):
         pair.run(device, "all_reduce", [[], []])
     assert "[rank1]: NCCL error" in capsys.readouterr().err
+
+
+def test_three_ranks_each_get_every_share(device):
+    inputs = [[torch.tensor([float(rank), 10.0 * rank])] for rank in range(3)]
+    outputs = pair.run(device, "all_gather", inputs)
+    assert [output.tolist() for (output,) in outputs] == [[0, 0, 1, 10, 2, 20]] * 3
+
+
+def test_a_rank_that_does_not_know_this_vllm_is_no_fault_of_the_link(device, monkeypatch):
+    script = RANK + "open(f'{folder}/rank{rank}.unavailable', 'w').write('no graph_capture'); sys.exit(1)"
+    monkeypatch.setattr(pair, "RANK_COMMAND", (sys.executable, "-c", script))
+    with pytest.raises(Unavailable, match="no graph_capture"):
+        pair.run(device, "vllm_all_reduce", [[], []])

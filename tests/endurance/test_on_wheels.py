@@ -33,6 +33,23 @@ whole = torch.Tensor.copy_
 torch.Tensor.copy_ = lambda to, source: whole(to[:-1], source[:-1])
 print(pytest.raises(Fault, copy, device, 0, 4099).value.code)
 """
+# A GPU in exclusive-process mode admits one context, so whoever starts the ranks must hold none.
+STARTS_RANKS = """
+import runpy, subprocess, pytest, torch
+from pytest_gpuconform.device import Device
+from pytest_gpuconform.errors import Unavailable
+from pytest_gpuconform.util.files import shipped
+from pytest_gpuconform.results.record import Target
+suite = runpy.run_path(str(shipped("suites") / "test_01_tensor_multi_gpu.py"))
+device = Device(Target(id="cuda:0", evidence="measured", sm=90))
+def start(*_, **__):
+    raise InterruptedError(torch.cuda.is_initialized())
+subprocess.Popen = start
+for name, *cases in (["all_reduce"], ["send_recv"], ["over_all_gpus", "all_gather"], ["vllm_all_reduce"]):
+    print(pytest.raises(InterruptedError, suite[f"test_{name}"], device, *cases).value)
+torch.cuda.init()
+print(pytest.raises(Unavailable, suite["test_send_recv"], device).value)
+"""
 
 
 def test_two_ranks_really_run_on_the_cpu(tmp_path):
@@ -41,8 +58,8 @@ def test_two_ranks_really_run_on_the_cpu(tmp_path):
     assert run.status == 0, run.output
     (all_reduce,) = run.checks("test_all_reduce", outcome="passed")
     assert [measurement["name"] for measurement in all_reduce["measurements"]] == ["sum on rank 0", "sum on rank 1"] * 2
-    assert run.outcomes("test_send_recv") == {"passed"}
-    assert run.outcomes("test_peer_copy") == {"unsupported"}
+    assert run.outcomes("test_send_recv") == run.outcomes("test_over_all_gpus") == {"passed"}
+    assert run.outcomes("test_peer_copy") == run.outcomes("test_vllm_all_reduce") == {"unsupported"}
 
 
 def output_on(board, script):
@@ -56,6 +73,12 @@ def test_a_peer_copy_arrives_and_a_lost_last_byte_is_caught():
         "copy from GPU 1 to GPU 0: 0.0",
         "p2p-corrupt",
     ]
+
+
+def test_no_check_holds_a_context_while_it_starts_ranks():
+    *held, refusal = output_on("h100", STARTS_RANKS).splitlines()
+    assert held == ["False"] * 4
+    assert "exclusive-process mode" in refusal
 
 
 def readings(board):

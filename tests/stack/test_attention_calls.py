@@ -30,6 +30,7 @@ def test_portable_kernels_satisfy_the_oracles(release, tmp_path):
 
 def test_hopper_takes_the_calls_of_the_full_level(tmp_path):
     launched = [
+        f"{FLASH}::test_flash_window[fa2-chunked-window100-bf16]",  # Named by id, it is not left to the full level.
         f"{FLASH}::test_flash_sinks[fa3-chunked-window128]",
         f"{FLASH}::test_flash_fp8[fa3-decode]",
         f"{BACKENDS}::test_triton_sinks[decode-window0]",
@@ -39,6 +40,15 @@ def test_hopper_takes_the_calls_of_the_full_level(tmp_path):
     run = conform(python_of(NEWEST), tmp_path, "--gpuconform-target", "sim:h100", *launched, refused)
     assert [run.outcomes(check) for check in launched] == [{"simulated"}] * len(launched), run.output
     assert run.outcomes(refused) == {"unsupported"}
+
+
+def test_standard_has_the_driver_compile_one_module_that_vllm_would_not_pick(tmp_path):
+    """FlashAttention 2 reaches Hopper only as PTX, with a module for each head size, dtype and mask."""
+    run = conform(python_of(NEWEST), tmp_path, "--gpuconform-target", "sim:h100", FLASH, "-k", "fa2")
+    assert [check["id"] for check in run.checks(outcome="simulated")] == [f"{FLASH}::test_flash_basic[fa2]"], run.output
+    others = [check for check in run.checks("fa2") if check["outcome"] != "simulated"]
+    assert len(others) > 10
+    assert all(check["outcome"] == "unsupported" and "the full level runs it" in check["reason"] for check in others)
 
 
 def test_triton_is_the_default_path_where_flash_attention_is_absent(tmp_path):

@@ -11,7 +11,7 @@ from pytest_gpuconform.device import Device
 from pytest_gpuconform.oracles.attention import problems
 from pytest_gpuconform.oracles.attention_shapes import Operands, Shape
 from pytest_gpuconform.oracles.inputs import dtype_of
-from pytest_gpuconform.stack.attention_choices import backend_named, refusals
+from pytest_gpuconform.stack.attention_choices import backend_named
 from pytest_gpuconform.stack.engine import choices, context, served
 from pytest_gpuconform.stack.probing import call, find
 
@@ -38,8 +38,10 @@ def expect_vision_attention(device: Device, shape: Shape, role: str) -> None:
         for problem in problems(shape):
             operands = problem.operands.to(device.put)
             longest = torch.tensor(shape.most_keys)
+            # torch's own attention splits the images on the host, by lengths that a virtual board would not compute.
+            starts = (problem.operands if layer.attn_backend.name == "TORCH_SDPA" else operands).query_starts
             with torch.inference_mode():
-                out = layer(operands.q[None], operands.k[None], operands.v[None], operands.query_starts, longest)
+                out = layer(operands.q[None], operands.k[None], operands.v[None], starts, longest)
             device.expect(out.reshape(operands.q.shape), problem.compare)
 
 
@@ -75,12 +77,12 @@ def decoder(device: Device, shape: Shape, role: str, backend: str) -> Iterator[A
 def configured(
     device: Device, dtype: str, lengths: list[int], backend: str, *, fp8: bool, **overrides: Any
 ) -> Iterator[Any]:
-    """The engine's configuration for serving these sequences. vLLM's refusal of it is `Unsupported`."""
+    """The engine's configuration for serving these sequences."""
     settings = served.limits(lengths) | ({"kv_cache_dtype": "fp8"} if fp8 else {})
     if backend != SELECTED:
         settings["attention_backend"] = backend_named(backend).name
     overrides["max_position_embeddings"] = settings["max_model_len"]
-    with refusals(), context.configured(device, dtype, settings=settings, **overrides) as config:
+    with context.configured(device, dtype, settings=settings, **overrides) as config:
         yield config
 
 

@@ -6,7 +6,8 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_gpuconform.errors import Unsupported
+from pytest_gpuconform.device import Device
+from pytest_gpuconform.errors import Unavailable, Unsupported
 from pytest_gpuconform.stack.probing import find
 from pytest_gpuconform.util.text import one_line
 
@@ -57,6 +58,12 @@ def may_refuse(backend: str | None) -> Iterator[None]:
         if backend is None:
             raise
         raise Unsupported(one_line(str(refusal))) from refusal
+
+
+def require_no_humming(device: Device, choice: str) -> None:
+    """For the many cases that would each spend a virtual board's time in its compiler."""
+    if "humming" in choice.lower() and not device.computes:
+        raise Unavailable(f"vLLM takes {choice}, which compiles for a minute per layer; not run on a virtual board")
 
 
 def _words_of(annotation: Any) -> set[str]:

@@ -28,8 +28,8 @@ _HIDDEN, _INNER = 512, 256
 _GPT_OSS_HIDDEN, _GPT_OSS_INNER = 704, 320
 _DEEP_GEMM_INNER = 640  # vLLM hands experts of 512 or less to Triton.
 _SMALLEST_INPUT = 1.0
-# Filled in from the others, or only for weights in an order of their own.
-_DERIVED = ("g_idx", "g_idx_sort_indices")
+# Parameters that vLLM makes for any checkpoint, and fills or drops where it has none.
+_OPTIONAL = ("g_idx", "g_idx_sort_indices", "bias")
 
 
 def problem(weights: str, router: str, dtype: str, backend: str | None = None) -> Experts:
@@ -58,6 +58,7 @@ def loaded(device: Device, weights: str, layer: Experts, backend: str | None = N
             module = _build(config, layer.router, hidden, inner, layer.biases is not None, backend)
         weighted = _weighted(module)
         context.record(device, ":".join(filter(None, ("moe", weights, backend))), choices.kernel(weighted))
+        choices.require_no_humming(device, choices.kernel(weighted))
         _load(weighted, _quantization(weights), layer)
         with virtual.sizes_from_the_host(device):
             weighted.quant_method.process_weights_after_loading(weighted)
@@ -134,7 +135,7 @@ def _load(weighted: Any, quantization: Quantization | None, layer: Experts) -> N
                     parameter.weight_loader(
                         parameter, _scalar_if_single(matrices[index][name]), full_name, shard, expert
                     )
-        elif name not in _DERIVED:
+        elif name not in _OPTIONAL:
             method = type(weighted.quant_method).__name__
             raise Unavailable(f"this vLLM's {method} has an unknown parameter, {full_name}")
 

@@ -23,6 +23,7 @@ _WIDTHS = {
     "v_head_dim": sizes.HEAD,
     "q_lora_rank": None,
 }
+_WITHOUT_CACHE_SCALE = ("CUTLASS_MLA",)  # It raises for any but 1, which is also what most checkpoints have.
 _INDEXER = {"index_topk": sizes.SELECTED_KEYS, "index_n_heads": 64, "index_head_dim": 128}
 
 
@@ -43,7 +44,7 @@ def decoder(
         layer.kv_b_proj.weight.data.copy_(shape.projections().flatten(0, 2).to(config.model_config.dtype))
         with served.known_setup(name):
             call(layer.process_weights_after_loading, act_dtype=config.model_config.dtype)
-            if shape.fp8:
+            if shape.fp8 and name not in _WITHOUT_CACHE_SCALE:
                 served.set_cache_scales(layer, k=sizes.CACHE_SCALE, v=sizes.CACHE_SCALE)
             runner = served.PagedRunner(device, config, layer, lengths)
 
