@@ -1,6 +1,7 @@
 """The findings of `data/findings.toml`, fitted to a board and a stack."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from string import Template
 from typing import Literal, NamedTuple
@@ -19,17 +20,19 @@ Kind = Literal["fault", "other-error", "harmless", "skip"]
 UNRECOGNISED = "unrecognised"
 
 _ASK_THE_INDEX = "Install the release that `gpuconform recommend` names."
+_DROP_CHOICES = "Drop any flag or variable that chose the failing path."
 _DEFAULT_PTXAS = "/usr/local/cuda/bin/ptxas"
 # The first CUDA release that compiles for each capability, under today's name for it.
 _FIRST_CUDA = {89: "11.8", 90: "11.8", 100: "12.8", 103: "12.9", 107: "13.4", 110: "13.0", 120: "12.8", 121: "12.9"}
 
 
 class Step(Struct, frozen=True, forbid_unknown_fields=True):
-    """One of `text`, `switch`, `around` and `release`."""
+    """One of `text`, `switch`, `around`, `drop` and `release`."""
 
     text: str = ""
     switch: str = ""
     around: tuple[str, ...] | None = None
+    drop: tuple[str, ...] = ()
     release: bool = False
     suspects: tuple[str, ...] = ()
     when: When = When()
@@ -82,7 +85,9 @@ def fix_steps(code: str, facts: Facts | None) -> list[str]:
     if facts and _entry(code).kind in ("fault", "other-error"):
         quoted = remedies.advice_in(redact(facts.message))
         sentences += [f'The message itself says: "{quoted.removesuffix(".")}".'] if quoted else []
-    return list(dict.fromkeys(sentences))
+    # One flag can steer several components.
+    unique = {sentence.partition("`, which steers")[0]: sentence for sentence in reversed(sentences)}
+    return sorted(unique.values(), key=sentences.index)
 
 
 def route_steps(component: str) -> list[str]:
@@ -111,6 +116,8 @@ def _advice(code: str, facts: Facts | None, with_release: bool = True) -> Iterat
             continue
         if step.around is not None:
             found = list(_around(step, facts) if facts else _around_in_general(step))
+        elif step.drop:
+            found = [way for each in step.drop for way in _drops(each, facts)] if facts else [_Advice(_DROP_CHOICES)]
         elif step.release:
             sentence = with_release and (releases.advice(code, facts) if facts else _ASK_THE_INDEX)
             found = [_Advice(sentence)] if sentence else []
@@ -134,15 +141,26 @@ def _around(step: Step, facts: Facts) -> Iterator[_Advice]:
     """For the failing component and then each suspect: the user's own choices, then the ways around it."""
     failing = [facts.kernel] if facts.kernel else list(step.around or ())
     called_directly = facts.kernel and facts.stage and facts.stage not in ENGINE_STAGES
-    suspects = [] if called_directly else [each for each in step.suspects if each not in failing and facts.uses(each)]
-    components = [component for component in (*failing, *suspects) if component in routes()]
+    named = facts.named if step.suspects or not facts.kernel else ()
+    suspects = [] if called_directly else [*named, *filter(facts.uses, step.suspects)]
+    ordered = [*failing, *suspects] if facts.kernel else [*named, *failing, *suspects]
+    components = [component for component in dict.fromkeys(ordered) if component in routes()]
     for place, component in enumerate(components):
-        route, within = routes()[component], facts.within(component)
+        within = facts.within(component)
         if component in failing or within.backend != "Triton":  # People choose Triton to get away from a fault.
-            yield from (_Advice(f"Drop `{typed}`, which steers {route.title}.") for typed in route.choices(facts))
-        ways = [way for each in route.switches if (way := _spelled(each, within))]
-        for way in ways if component in failing else ways[: 1 if place and component != "attention" else 2]:
-            yield from way
+            yield from _drops(component, facts)
+        ways = [way for each in routes()[component].switches if (way := _spelled(each, within))]
+        if component in failing:
+            yield from itertools.chain(*ways)
+        else:  # A suspect gets only its likeliest ways, as the newest release spells them.
+            yield from (way[0] for way in ways[: 1 if place and component != "attention" else 2])
+
+
+def _drops(component: str, facts: Facts) -> list[_Advice]:
+    route = routes()[component]
+    drops = [f"Drop `{typed}`, which steers {route.title}." for typed in route.choices(facts)]
+    in_use = component in (facts.kernel, *facts.selected, *facts.named)
+    return [_Advice(each) for each in drops or [route.otherwise] * in_use if each]
 
 
 def _around_in_general(step: Step) -> Iterator[_Advice]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pytest_gpuconform.boards import parse_driver, profile_of, version_text
 from pytest_gpuconform.diagnosis import prose
 from pytest_gpuconform.diagnosis.facts import Facts, release_of
-from pytest_gpuconform.diagnosis.frames import is_mla, is_sparse, quantization_in
+from pytest_gpuconform.diagnosis.frames import components_in, is_mla, is_sparse, quantization_in
 from pytest_gpuconform.diagnosis.invocation import Invocation
 
 _VERSION = r"v?(\d{1,3}\.\d{1,3}[\w.+]{0,60})"
@@ -68,15 +68,19 @@ PATTERNS: dict[str, tuple[str, ...]] = {
     "linear": (r"selected (\w{1,60}kernel) for", r"using ([\w.-]+ for \w+fp\d gemm)"),
     "GDN": (r"using ([\w/]+) gdn prefill kernel", r"gdn decode kernel: (\w+)"),
     "all-reduce": (r"initialized (flashinfer) allreduce", r"vllm is using (nccl)"),
+    "DeepGEMM": (r"deepgemm (warmup|e8m0 enabled)",),
+    "speculation": (r"specdecoding (metrics)", r"scheduled_spec_decode_tokens=\{(\w)"),
+    "runner": (r"using (v2) model runner",),
     "model_loaded": (r"model loading took (\d)", r"loading model weights took (\d)"),
 }
 _TRITON_OF_TORCH = {"2.6": "3.2", "2.7": "3.3", "2.8": "3.4", "2.9": "3.5", "2.10": "3.6", "2.11": "3.6"}
-_COMPONENTS = ("attention", "MoE", "linear", "GDN", "all-reduce")
+_COMPONENTS = ("attention", "MoE", "linear", "GDN", "all-reduce", "DeepGEMM", "speculation", "runner")
 # What a model's name or architecture tells.
 _SPARSE_MODEL = re.compile(r"deepseek.?v(?:3\.?2|4)|glm-?5|glmmoedsa", re.IGNORECASE)
 _MLA_MODEL = re.compile(r"deepseek.?(?:v[23]|r1(?!.*(?:distill|qwen)))|kimi.?(?:k[23]|linear)|glm.?4\.7.flash", re.I)
 _MOE_MODEL = re.compile(r"moe|-a\d+(?:\.\d)?b|\dx\d+b|gpt-?oss|minimax|-\d+e\b", re.IGNORECASE)
 _GDN_MODEL = re.compile(r"qwen3(?:[._][5-9]|-?(?:coder-)?next)", re.IGNORECASE)
+_BLOCK_FP8_MODEL = re.compile(r"(?:^|/)(?:Qwen/Qwen3|zai-org/GLM-5)\S*-FP8\b", re.IGNORECASE)
 _MOST_PROSE = 20_000
 
 
@@ -100,6 +104,11 @@ class Clues:
     def read_prose(self, text: str) -> None:
         self._prose = f"{self._prose}\n{text}"[:_MOST_PROSE]
 
+    @property
+    def account(self) -> str:
+        """What a person wrote about the failure."""
+        return prose.of_the_failure(self._prose)
+
     def values(self) -> dict[str, str | None]:
         """What programs printed, and for the rest what a person wrote."""
         values = {
@@ -115,11 +124,15 @@ class Clues:
         return {name: value or written.get(name) for name, value in values.items()}
 
 
-def facts_of(values: Mapping[str, str | None], start: Invocation) -> Facts:
+def facts_of(values: Mapping[str, str | None], start: Invocation, account: str) -> Facts:
     sm = int(values["sm"].replace(".", "")) if values["sm"] else None
     board = profile_of(sm) if sm else None
     model = f"{start.model or ''} {values['architecture'] or ''}"
-    selected = _implied(model, start) | {name: value for name in _COMPONENTS if (value := values[name])}
+    named = {name: clause for clause in reversed(account.splitlines()) for name in components_in(clause)}
+    selected = named | {name: chosen or named.get(name, "") for name, chosen in _implied(model, start).items()}
+    selected |= {name: value for name in _COMPONENTS if (value := values[name])}
+    if "DeepGEMM" in selected or (sm and sm >= 90 and _BLOCK_FP8_MODEL.search(model)):
+        selected["DeepGEMM"] = "DeepGEMM"
     sparse = bool(_SPARSE_MODEL.search(model)) or is_sparse(selected.get("attention", ""))
     mla = sparse or bool(_MLA_MODEL.search(model)) or is_mla(selected.get("attention", ""))
     if mla and "MoE" not in selected:
@@ -129,7 +142,7 @@ def facts_of(values: Mapping[str, str | None], start: Invocation) -> Facts:
     return Facts(
         gpu=values["gpu"],
         sm=sm,
-        integrated=board and board.integrated,
+        integrated=board.integrated if board else None,
         host_arch=values["host_arch"] or (board.hosts[0] if board and len(board.hosts) == 1 else None),
         driver=values["driver"],
         driver_cuda=_dotted(values["driver_cuda"]) or (version_text(driver_cuda) if driver_cuda else None),
@@ -137,13 +150,14 @@ def facts_of(values: Mapping[str, str | None], start: Invocation) -> Facts:
         vllm=values["vllm"],
         torch=values["torch"],
         triton=values["triton"] or _triton_of(values),
-        quantization=next(filter(None, quantizations), None),
+        quantization=next(filter(None, quantizations), None) or ("MXFP4" if "gpt-oss" in model.lower() else None),
         mla=mla or None,
         sparse=sparse or None,
         wsl=bool(values["wsl"]) or None,
         torch_works=True if values["model_loaded"] else None,
         in_log=True,
         selected=selected,
+        named=tuple(reversed(named)),
         options=start.options,
         implied=start.implied,
     )
@@ -155,6 +169,7 @@ def _implied(model: str, start: Invocation) -> dict[str, str]:
         "MoE": _MOE_MODEL.search(model) or "--enable-expert-parallel" in start.flags,
         "GDN": _GDN_MODEL.search(model),
         "all-reduce": start.flags.get("--tensor-parallel-size", ["1"]) != ["1"],
+        "KV transfer": "--kv-transfer-config" in start.flags,
         "speculation": any(name.startswith("--speculative") for name in start.flags),
     }
     flags = {"attention": "--attention-backend", "MoE": "--moe-backend", "linear": "--linear-backend"}

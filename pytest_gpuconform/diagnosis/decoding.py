@@ -13,7 +13,8 @@ _SAMPLE = 8 << 10
 _GZIP = b"\x1f\x8b"
 _MOST_UNREADABLE = 0.15
 # Rotation and wide encodings leave NULs in a log. Editors and chat tools change quotes and add invisible characters.
-_REPAIRS = {"\0": "", "\ufeff": "", "\u200b": "", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"'}
+_REPAIRS = {"\0": "", "\ufeff": "", "\u200b": "", "\u00a0": " "}
+_REPAIRS |= {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"'}
 
 
 def text_chunks(file: BufferedReader, name: str) -> Iterator[str]:
@@ -25,14 +26,15 @@ def text_chunks(file: BufferedReader, name: str) -> Iterator[str]:
 
 
 def _checked(file: BufferedReader | gzip.GzipFile, name: str) -> Iterator[str]:
-    has_text = has_nul = False
+    has_text = has_nul = has_line_feed = False
     for raw in decoded(iter(lambda: file.read(_CHUNK), b""), errors="replace"):
         text = _repaired(raw)
         if not has_text and _is_binary(text[:_SAMPLE]):
             raise InputError(f"{name}: binary data, not a text log")
         has_nul = has_nul or "\0" in raw
         has_text = has_text or bool(text.strip())
-        yield text
+        has_line_feed = has_line_feed or "\n" in text
+        yield text if has_line_feed else text.replace("\r", "\n")  # Beside line feeds, it redraws a progress bar.
     if not has_text:
         raise InputError(f"{name}: {'binary data, not a text log' if has_nul else 'the log is empty'}")
 

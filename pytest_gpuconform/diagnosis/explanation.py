@@ -57,8 +57,9 @@ class Explanation(Struct, kw_only=True):
 def explain_log(chunks: Iterable[str]) -> Explanation:
     found = scan(chunks)
     values = found.clues.values()
-    start = found.starts.before(found.first_error and found.first_error.line_number, values["model"])
-    facts = facts_of(values, start)
+    account = found.clues.account
+    start = found.starts.before(found.first_error.line_number if found.first_error else None, values["model"], account)
+    facts = facts_of(values, start, account)
     causes = causes_in(found, facts)
     if endings.stall_in(found.tail, started=bool(found.started_at)):
         causes = [cause for cause in causes if not cause.hit.signature.in_prose]  # The log says where it hangs.
@@ -92,7 +93,7 @@ def explain_log(chunks: Iterable[str]) -> Explanation:
 
 def _unexplained_error(found: Scan, causes: list[Cause]) -> Cause | None:
     """The first error, if it is in no entry, and whatever is in one may be its consequence."""
-    error = found.first_error
+    error = found.first_error or found.cited_error
     errors = [cause for cause in causes if cause.kind != "harmless"]
     if not error or any(not entries()[cause.code].follows for cause in errors):
         return None
@@ -106,7 +107,10 @@ def _unexplained_error(found: Scan, causes: list[Cause]) -> Cause | None:
 
 def _in_backend(error: Cause, facts: Facts) -> bool:
     fitted = error.fitted(facts)
-    return bool(fitted.kernel in routes() and (fitted.backend or fitted.kernel in ("GDN", "attention")))
+    # Every model has linear layers, and their files also raise what is wrong with a checkpoint.
+    return bool(
+        fitted.kernel in routes() and (fitted.backend or fitted.kernel not in ("linear", "small op", "sampler"))
+    )
 
 
 def _ending(found: Scan, facts: Facts, began: bool) -> Iterator[Item]:

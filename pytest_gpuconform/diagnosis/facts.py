@@ -45,8 +45,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     library_path: bool | None = None  # Whether LD_LIBRARY_PATH is set.
     stage: str | None = None
     family: str | None = None
-    # "attention", "encoder attention", "MoE", "GDN", "Mamba", "all-reduce", "linear", "DeepGEMM", "sampler",
-    # "speculation", "small op", "Triton" or "torch".
+    # "attention", "encoder attention", "MoE", "GDN", "KDA", "Mamba", "all-reduce", "linear", "DeepGEMM",
+    # "sampler", "speculation", "small op", "Triton" or "torch".
     kernel: str | None = None
     backend: str | None = None  # Whose kernel it is: "FlashInfer", "Marlin", "Triton" and so on.
     quantization: str | None = None  # "FP8", "block FP8", "INT8", "NVFP4", "MXFP4", "weight-only" or "16-bit".
@@ -60,6 +60,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     message: str = ""  # The error's own text.
     says: str | None = None  # That, with the frames and the lines around it.
     selected: dict[str, str] = {}  # For each component that the model is known to have, what vLLM said that it chose.
+    named: tuple[str, ...] = ()  # The features in the traceback, then the components that the report's words name.
     options: dict[str, str] = {}  # The user's flags and variables by name, each as one would type it.
     implied: tuple[str, ...] = ()  # Those of them that the checkpoint set, and not the user.
 
@@ -104,6 +105,7 @@ class Facts(Struct, frozen=True, kw_only=True):
             vision=self.vision or kernel == "encoder attention" or frames.is_vision(call) or None,
             mla=frames.is_mla(f"{call}\n{traceback}") or self.mla,
             sparse=frames.is_sparse(f"{call}\n{traceback}") or self.sparse,
+            named=tuple(dict.fromkeys([*frames.features_in(f"{call}\n{traceback}"), *self.named])),
             missing=self.missing or frames.missing_in(call),
             says="\n".join(filter(None, [self.says, call])) or None,
         )
@@ -113,7 +115,7 @@ class Facts(Struct, frozen=True, kw_only=True):
 
     def uses(self, component: str) -> bool:
         """Whether the model is known to run through it."""
-        return component in ("attention", "extras", *self.selected) or (
+        return component in ("attention", "extras", *self.selected, *self.named) or (
             component == "linear" and bool(self.quantization)
         )
 

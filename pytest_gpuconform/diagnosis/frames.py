@@ -2,26 +2,28 @@
 
 import re
 
-_DEEP_GEMM = r"deep_?gemm|csrc/apis/|jit/\w+\.hpp"
+_DEEP_GEMM = r"deep_?gemm|csrc/apis/|(?:jit|utils|impls|heuristics)/\w+\.hpp:\d"
 # In each table the first entry that matches wins.
 # The files and functions that belong to one component. A file that several share, such as a wrapper, is in none.
 _OWNERS = {
     "MoE": r"/fused_moe/|all2all|deep_ep|(?<!models)/\w*moe\w*\.py|in \w*moe\w*$|triton_kernels/",
     "all-reduce": r"device_communicators/(?!shm_)|allreduce_rms|collective_fusion|flashinfer/comm/|_symmetric_memory",
     "encoder attention": r"mm_encoder_att|vit_attn_wrappers",
+    "KDA": r"[/_]kda[/._]",
     "GDN": r"[/_]gdn|/fla/|flash_linear_attention|in \w*(?:gdn|gated_delta)",
     "Mamba": r"mamba_mixer|mamba_ssm|mamba2?_attn",
     "DeepGEMM": r"scaled_mm/deep_gemm|deep_gemm_warmup",
     "sampler": r"/sample/|flashinfer/sampling",
     "attention": r"/attention/|[/_]mla[/._]|flash_?(?:attn|mla)(?!/ops/triton)|flashinfer/(?:prefill|decode|xqa)"
-    r"|sparse_attn",
+    r"|sparse_(?:attn|mla)",
     "linear": r"kernels/linear|layers/linear\.py|flashinfer/gemm|quantization/kernels",
     "small op": r"layers/(?:layernorm|activation|rotary_embedding)",
     "speculation": r"/spec_decode/",
 }
 # The same from any words: a message, a kernel's name, a line of source.
 _KERNELS = {
-    "all-reduce": r"all_?reduce|symm_?mem|multicast|nccl|cuda failure \d",
+    "all-reduce": r"all[-_]?reduce|symm_?mem|multicast|nccl|cuda failure \d",
+    "KDA": r"(?<![a-z])(?:flash)?kda(?![a-z])",
     "GDN": r"(?<![a-z])gdn|gated_?delta",
     "MoE": r"fused_?moe|(?<![a-z])moe(?![a-z])|grouped_?gemm|batched_?gemm_?runner|deep_?ep"
     r"|of gate's and up's|of down's weight",
@@ -30,23 +32,34 @@ _KERNELS = {
     "sampler": r"sampling|topk_topp|top_k_top_p|top[kp]mask|sampler",
     "attention": r"_vllm_fa\d|flash_?attn_(?:interface|\w*cuda|gpu|varlen_func|func)|flash_(?:fwd|bwd)|flash-?attention"
     r"|flash_?mla|xformers|fmha|reshape_and_cache|(?:prefill|decode)with\w*kvcache|batch_(?:prefill|decode)"
-    r"|unified_attention\.py|triton_attn|prefix_prefill|decode_attention|attention ?backend|kv.cache is not supported",
-    "linear": r"scaled_mm|scaled_fp4|cutlass(?![._](?:cute|dsl))|marlin|machete|mm_fp[48]|fp4.gemm",
+    r"|unified_attention\.py|triton_attn|prefix_prefill|decode_attention|attention ?backend|kv.cache is not supported"
+    r"|headdim|tokensperpage|(?<![a-z])(?:xqa|mla|fa[234])(?![a-z=])",
+    "linear": r"scaled_mm|scaled_fp4|cutlass(?![._](?:cute|dsl))|marlin|machete|mm_fp[48]|fp4.gemm|tile_[nk]_size"
+    r"|invalid thread config",
     "small op": r"rms_?norm|_and_mul|rotary_embedding",
+}
+# Features that lead into other components' kernels, so that any frame counts, and not only the innermost.
+_FEATURES = {
+    "autotuning": r"flashinfer.?autotun|flashinfer/autotuner|\bautotuning\b|\[autotuner\]",
+    "speculation": r"/spec_decode/|_mtp\.py|speculative.decod|spec[ -]decod|(?<![\w-])(?:mtp|eagle3?|dflash|drafter)\b",
+    "KV transfer": r"kv_transfer/|/kv_offload/|kv (?:connector|offload)|lmcache|nixl|mooncake",
+    "LoRA": r"vllm/lora/|(?<![\w/.])lora(?![\w/])",
+    "prefix caching": r"prefix cach",
+    "runner": r"v2 model runner|model runner v2|\bmrv2",
 }
 _BACKENDS = {
     "FlashInfer": r"flashinfer|trt-?llm|mnnvl|tvm[._]|(?:prefill|decode)with\w*kvcache",
     "DeepGEMM": _DEEP_GEMM,
     "DeepEP": r"deep_?ep|nvshmem",
     "FlashMLA": r"flash_?mla",
-    "FlashAttention": r"flash[-_]?att|_vllm_fa\d|flash_(?:fwd|api)|fa\d_fwd",
-    "Marlin": r"marlin",
+    "FlashAttention": r"flash[-_]?att|_vllm_fa\d|flash_(?:fwd|api)|fa\d_fwd|\bfa[234]\b",
+    "Marlin": r"marlin|tile_[nk]_size|invalid thread config",
     "Machete": r"machete",
     "CUTLASS": r"cutlass(?![._](?:cute|dsl))",
     "symmetric memory": r"symm_?mem|symmetric_?memory",
     "custom all-reduce": r"custom_all_reduce",
     "NCCL": r"nccl|cuda failure \d",
-    "Triton": r"triton",
+    "Triton": r"triton(?![ =:]+\d)",
 }
 _QUANTIZATIONS = {
     "MXFP4": r"mxfp4",
@@ -72,7 +85,7 @@ _AFTER_MODEL_LOAD = (
     r"profile_run|_dummy_run|capture_model|execute_model|determine_(?:available_memory|num_available)"
     r"|vllm/(?:model_executor/layers/(?!vocab)|attention/|v1/attention/)\S*, line \d+, in (?:forward|apply)"
 )
-_FRAME = re.compile(r'[\w./-]{1,300}\.py"?(?:, line \d+, in \w+|:\d+:? (?:in )?\w+$)', re.MULTILINE)
+_FRAME = re.compile(r'[\w./-]{1,300}\.(?:py|cuh?)"?(?:, line \d+, in \w+|:\d+:? (?:in )?\w+$)', re.MULTILINE)
 _MODEL_FILE = re.compile(r"models/\w+\.py")  # Named after the model, whichever of its layers runs.
 _NATIVE_FRAME = re.compile(r"^(?:frame #\d+: |[\dA-F]{16,32} \S+!).*", re.MULTILINE)
 _VISION = r"vision|visual|_vl\.py|vit_|mm_encoder"
@@ -99,6 +112,16 @@ def kernel_in(call: str, traceback: str = "") -> str | None:
     owners = (_first(_OWNERS, frame) for frame in reversed(frames))
     kernel = next(filter(None, owners), None) or _first(_KERNELS, _MODEL_FILE.sub("", call))
     return "encoder attention" if kernel == "attention" and _has(_IN_ENCODER, traceback or call) else kernel
+
+
+def features_in(text: str) -> list[str]:
+    return [name for name, pattern in _FEATURES.items() if _has(pattern, text)]
+
+
+def components_in(words: str) -> list[str]:
+    """Every feature and component that a person's words name."""
+    kernels = _KERNELS | {"attention": f"{_KERNELS['attention']}|attention", "MoE": f"{_KERNELS['MoE']}|expert"}
+    return [*features_in(words), *(name for name, pattern in kernels.items() if _has(pattern, words))]
 
 
 def backend_in(call: str) -> str | None:

@@ -15,6 +15,8 @@ _SERVE = re.compile(r"\bvllm +serve\b|-m +vllm\.entrypoints\.\S*api_server|(?<![
 _GOES_ON = re.compile(r"\\[ \t]*\n(?:> )?|\n[ \t]+(?=--[a-z])")
 _VARIABLE = re.compile(r"(?:VLLM|NCCL|FLASHINFER)_\w+|PYTORCH_(?:CUDA_)?ALLOC_CONF|TRITON_PTXAS\w*")
 _ASSIGNMENT = re.compile(rf"""^[ \t>$-]*(?:export )?({_VARIABLE.pattern})=["']?([^\s"']+)["']?[ \t]*$""", re.MULTILINE)
+_INLINE_ASSIGNMENT = re.compile(rf"\b({_VARIABLE.pattern})=(\w+(?::\w+)?)(?=[`\s]|[.,]?$|[.,] )", re.MULTILINE)
+_PARALLEL = re.compile(r"\b([TPD]P) ?=? ?([2-9]|[1-9]\d)\b", re.IGNORECASE)
 # What images and vLLM itself set, and what belongs to one machine.
 _NOT_A_CHOICE = re.compile(
     r"_(?:VERSION|SOURCE|METHOD|IP|PORT|IFNAME|HCA|ROOT|DIR|DEBUG|LEVEL)$|_BUILD_|_IMAGE_|COMPAT"
@@ -92,7 +94,7 @@ def _is_plain(text: str) -> bool:
 
 def typed_in(text: str) -> Invocation:
     """The first command that someone pasted, and the variables that are set on lines of their own."""
-    text = _GOES_ON.sub(" ", text.replace("\r\n", "\n").replace("\u00a0", " "))
+    text = _GOES_ON.sub(" ", text.replace("\r\n", "\n"))
     typed = Invocation()
     for serve in _SERVE.finditer(text):
         before = text[max(serve.start() - _LONGEST, 0) : serve.start()].rpartition("\n")[2].rpartition("`")[2]
@@ -105,6 +107,16 @@ def typed_in(text: str) -> Invocation:
     for name, value in _ASSIGNMENT.findall(text):
         typed.set_variable(name, value)
     return typed
+
+
+def mentioned_in(prose: str) -> Invocation:
+    """The flags and variables that sentences name, without a command."""
+    mentioned = _parsed([word for span in re.findall(r"`(--[^`\n]+)`", prose) for word in _words(span)], sure=False)
+    for kind, size in _PARALLEL.findall(prose):
+        mentioned.set_flag(f"-{kind.lower()}", [size])
+    for name, value in _INLINE_ASSIGNMENT.findall(prose):
+        mentioned.set_variable(name, value)
+    return mentioned
 
 
 def _words(text: str) -> list[str]:

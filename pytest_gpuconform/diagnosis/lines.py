@@ -45,7 +45,7 @@ _TONES: dict[str, Tone] = {"D": "info", "I": "info", "W": "warning"}
 _ESCAPE_CODE = re.compile(r"(?:\x1b|\^\[|\\u001[bB]|\\x1b|\\033|#033|␛|\ufffd)\[[0-9;?]{0,32}[A-Za-z]")
 _RECORD_START = re.compile(rf"(?:{_LEVELS}) \d\d-\d\d \d\d:|Traceback \(most recent")
 _FRAME = re.compile(r'File ".*", line \d|, line \d+, in \S+$|^\S+\.py:\d+: in \S+$|^File \S+:\d+, in ')
-_EXCEPTION = re.compile(r"(?:E +)?(?:[\w.]+\.)?[A-Z]\w*(?:Error|Exception|OutOfResources|Failed)\w*(?::|$)")
+_EXCEPTION = re.compile(r"(?:E +)?(?:[\w.]+\.)?_?[A-Z]\w*(?:Error|Exception|OutOfResources|Failed)\w*(?::|$)")
 _NATIVE_ERROR = re.compile(r"CUDA [Ee]rror|Segm|Floating|Bus e|Illegal|Fatal|ptxas|nvcc|terminate|/bin/|Traceback")
 _REQUEST = re.compile(
     r"""Received request \S+: |Request \S+ details: |Generated response |Prompt: ['"]|"prompt": ?["[]"""
@@ -69,8 +69,10 @@ _NATIVE_DEATH = re.compile(
 )
 _FRESH_START = re.compile(rf"\([^()]{{0,80}}pid=\d+|(?:{_LEVELS}) \d\d-\d\d |\[rank\d+\]| {{2,4}}\S|$")
 _WRITTEN = re.compile(
-    r"^#{1,4} |^[-*] [*`A-Za-z]|^\**(?:GPUs?|Machine|Hardware|Board|Model|Host|Environment|Setup|vLLM)\**:|\b(?:I|[Mm]y|[Oo]ur)\b"
-    r"|\b(?:fails|crashes|dies|ends (?:in|with)|hangs|stuck|getting|seeing|running|serving|[Ww]e (?:get|got|see|saw|run|use|noticed|hit))\b"
+    r"^#{1,4} |^\[(?i:bug|bugfix|usage|installation|performance|issue)\]|^[-*] (?:[*`A-Za-z]|\d+ ?x)"
+    r"|^\**(?:GPUs?|Machine|Hardware|Board|Model|Host|Environment|Setup|vLLM)\**:|\b(?:I|[Mm]y|[Oo]ur)\b"
+    r"|\b(?:fails|crashes|dies|ends (?:in|with)|hangs?|deadlocks|freezes|stuck|gibberish|garbled|accuracy drops"
+    r"|getting|seeing|running|serving|[Ww]e (?:get|got|see|saw|run|use|noticed|hit))\b"
     r"|^(?:On|Running|Serving|Trying|After|When) "
 )
 
@@ -89,7 +91,8 @@ def read_lines(text: str, first_number: int) -> list[Line]:
             line = _classified(first_number + index, part, lines[-1] if lines else None, wrapped)
             if line.text:
                 after_log = lines and lines[-1].number == line.number - 1 and not lines[-1].prose
-                prose = part == row and _is_prose(line, part, has_fences and not fenced and not after_log)
+                markdown = not fenced if has_fences else "`--" in part
+                prose = part == row and _is_prose(line, part, markdown and not after_log)
                 lines.append(line._replace(prose=True) if prose else line)
     return list(_without_outlived_errors(lines)) if _OUTLIVED in text else lines
 

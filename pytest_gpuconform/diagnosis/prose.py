@@ -20,6 +20,8 @@ _BEFORE_A_CARD = re.compile(r"(?:\d ?[x*×]|\b(?:an?|my|our|on|one|two|dual|sing
 _CLAUSES = re.compile(r"(?<=[.;!?]) |\n|,? (?:but|whereas|while|however) |[()] ?(?=(?:it )?work)|, (?=work|fail)")
 # What is said to work is not the case in hand.
 _WORKS = re.compile(r"(?<!not )(?<!n't )(?<!longer )\bwork(?:s|ed)\b|\b(?:fine|unlike)\b|no (?:problem|issue)", re.I)
+# Nor is what was tried against it.
+_TRIED = re.compile(r"work.?around|\b(?:tried|try|fix\w*|without|avoids?|resolve\w*|restores?|helps?|instead)\b", re.I)
 _EARLIER = re.compile(r"\bfrom (?:vllm )?v?\d[\w.]* to\b", re.IGNORECASE)
 _FAMILIES = {
     "qwen": "Qwen",
@@ -40,11 +42,14 @@ _REQUANTIZED = re.compile(r"nvfp4|gguf|w\da\d|dynamic", re.IGNORECASE)  # Others
 _PATTERNS = {
     "sm": (r"\bsm[_ ]?(\d{2,3})[af]?\b", r"\bcapability:? (\d{1,2}\.\d)\b"),
     "host_arch": (r"\b(aarch64|arm64|x86[_-]64|amd64)\b", r"\b(grace|graviton|altra|arm (?:server|host|machine))\b"),
-    "vllm": (r"\bvllm(?:[ *`:=]|version|release){1,12}v?(0\.\d{1,3}(?:\.\d[\w.+]{0,50})?)",),
+    "vllm": (
+        r"\bvllm(?:[ *`:=]|version|release){1,12}v?(0\.\d{1,3}(?:\.\d[\w.+]{0,50})?)",
+        r"(?<![\w.-])v(0\.[1-9]\d\.\d)\b",
+    ),
     "torch": (r"\b(?:py)?torch(?:[ *`:=]|version){1,12}v?(2\.\d{1,3}[\w.+]{0,40})",),
     "driver": (r"\bdriver(?:[ *`:=]|version){1,12}r?([4-9]\d\d(?:\.\d{1,4}){0,2})\b",),
     "wsl": (r"\b(wsl)2?\b",),
-    "architecture": (r"\b(qwen3[.-][\w-]+|deepseek[ -][vr][\d.]+|kimi[ -]k\d|glm-[\w.-]+|gpt-oss)",),
+    "architecture": (r"\b(qwen3[.-][\w-]+|deepseek[ -][vr][\d.]+|kimi[ -]k\d|minimax[ -]m\d|glm-[\w.-]+|gpt-oss)",),
     "model": (
         r"""\bLLM\(\s*(?:model ?= ?)?["']([\w./-]+)["']""",
         r"\b(?:model|checkpoint|serving|serve)[ *`:]{1,8}(?:is )?`?([\w.-]+/[\w.-]*\d[\w.-]*)(?![\w/])",
@@ -65,6 +70,11 @@ def board_in(text: str) -> tuple[str, int] | None:
         if not _BARE_NUMBER.fullmatch(match[0].strip()) or _BEFORE_A_CARD.search(text[: match.start()][-12:])
     ]
     return min(found)[2:] if found else None
+
+
+def of_the_failure(text: str) -> str:
+    """The clauses that describe the start that failed, one to a line."""
+    return "\n".join(each for each in _CLAUSES.split(text) if not (_WORKS.search(each) or _TRIED.search(each)))
 
 
 def clues_in(text: str) -> dict[str, str]:

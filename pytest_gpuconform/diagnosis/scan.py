@@ -25,6 +25,7 @@ _SAYS_NOTHING = re.compile(
     r"|CancelledError|BrokenPipeError|ConnectionResetError|EOFError$|Connection (?:closed|reset) by peer|ActorDiedError"
 )
 _DEATH = re.compile(r"died unexpectedly|^Killed$|^Aborted\b")
+_CITED = re.compile(r"`[\w.]{1,60}(?:Error|Exception): [^`]+`")
 _ANY_ERROR = Signature("backend-failure", ())
 _TAIL = 40
 _CLUES = {pattern: Phrase(pattern) for patterns in PATTERNS.values() for pattern in patterns}
@@ -37,6 +38,7 @@ class Scan:
     starts: Starts = field(default_factory=Starts)
     started_at: tuple[int, int] | None = None  # Where the server last came up.
     first_error: Hit | None = None
+    cited_error: Hit | None = None  # One that a sentence quotes.
     points_above: Line | None = None  # A "See root cause above".
     tail: list[Line] = field(default_factory=list)
 
@@ -57,7 +59,11 @@ class Scan:
                 self.started_at = max(self.started_at or (0, 0), (block, match.start()))
         for index in among:
             line = passage.lines[index]
-            if self.first_error or line.tone != "plain" or line.prose:
+            if self.first_error or line.tone != "plain":
+                continue
+            if not self.cited_error and _CITED.search(line.text, 0, 600) and not _SAYS_NOTHING.search(line.text):
+                self.cited_error = hit_at(_ANY_ERROR, passage, passage.whole(index), block)
+            if line.prose:
                 continue
             if is_error(line.text[:600]) and not _SAYS_NOTHING.search(line.text, 0, 300):
                 self.first_error = hit_at(_ANY_ERROR, passage, passage.whole(index), block)

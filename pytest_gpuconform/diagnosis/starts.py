@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import TypeVar
 
-from pytest_gpuconform.diagnosis.invocation import Invocation, engine_in, logged_in, typed_in
+from pytest_gpuconform.diagnosis.invocation import Invocation, engine_in, logged_in, mentioned_in, typed_in
 from pytest_gpuconform.diagnosis.lines import Line
 
 _MOST_KEPT = 100
@@ -30,11 +30,13 @@ class Starts:
             typed.env = self._typed.env | typed.env
             self._typed = typed if typed.model or not self._typed.flags else self._typed
 
-    def before(self, line: int | None, named_model: str | None) -> Invocation:
-        """vLLM's own account of its arguments is trusted over a pasted command, which may be of another try."""
+    def before(self, line: int | None, named_model: str | None, prose: str) -> Invocation:
+        """vLLM's own account of its arguments is trusted over a pasted command, and that over sentences."""
         logged, engine = _latest(self._logged, line), _latest(self._engines, line) or Invocation()
         source = logged or self._typed
-        start = Invocation(flags=dict(source.flags), env=self._typed.env)
+        mentioned = Invocation() if self._typed.flags else mentioned_in(prose)
+        flags = source.flags if logged or source.flags or engine.model else mentioned.flags
+        start = Invocation(flags=dict(flags), env=mentioned.env | self._typed.env)
         for model in (source.model, engine.model, self._typed.model, named_model):
             start.set_model(model)
         for name, values in engine.flags.items():

@@ -45,6 +45,7 @@ class Route(Struct, frozen=True, forbid_unknown_fields=True):
     title: str
     switches: tuple[str, ...] = ()
     chosen_by: tuple[str, ...] = ()
+    otherwise: str = ""
 
     def choices(self, facts: Facts) -> Iterator[str]:
         """The user's own flags and variables that steer this component, as they were typed."""

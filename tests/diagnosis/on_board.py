@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import triton
 import vllm
+from packaging.specifiers import SpecifierSet
 from vllm import envs
 from vllm.config import AttentionConfig, MultiModalConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -44,6 +46,8 @@ def check(switch):
 
 refusals = {}
 for typed, switch in json.load(sys.stdin).items():
+    if triton.__version__ not in SpecifierSet(switch["when"]["triton"] or ""):
+        continue
     try:
         check(switch)
     except (Exception, SystemExit) as error:

@@ -186,3 +186,55 @@ def test_an_unknown_model_gets_the_first_release_that_registers_it():
     ):
         assert f"from {first} on" in explain(error).notes[0].fix
         assert codes(error) == []
+
+
+@pytest.mark.parametrize(
+    ("prose", "step"),
+    [
+        ("It crashes with MTP on.", "drop --speculative-config"),
+        ("It crashes once LMCache has a hit.", "drop --kv-transfer-config"),
+        ("It crashes with prefix caching.", "--no-enable-prefix-caching"),
+        ("It crashes in the FlashInfer all-reduce.", "fuse_allreduce_rms"),
+        ("It crashes during autotuning.", "--no-enable-flashinfer-autotune"),
+        ("It crashes, also without MTP.", "TRITON_ATTN"),
+    ],
+)
+def test_what_the_report_names_is_the_first_suspect(prose, step):
+    assert step in first_step(prose, start(), *traceback(ILLEGAL, SYNC))
+
+
+def test_a_feature_in_an_outer_frame_is_a_suspect():
+    tuner = "vllm/model_executor/warmup/kernel_warmup.py:flashinfer_autotune:run()"
+    assert "flashinfer-autotune" in explain(start(), *traceback(ILLEGAL, tuner, MODEL, MODEL, EXPERTS)).findings[0].fix
+    assert "flashinfer-autotune" not in explain(start(), *traceback(ILLEGAL, EXPERTS)).findings[0].fix
+
+
+def test_a_flag_that_steers_two_suspects_is_dropped_once():
+    log = start(model="Qwen/Qwen3.5-9B", speculative_config={"method": "mtp"}), *traceback(ILLEGAL, SYNC)
+    assert explain(*log).findings[0].fix.count("Drop `--speculative-config") == 1
+
+
+def test_a_variable_of_the_users_comes_before_nccls_switches():
+    step = first_step("VLLM_USE_NCCL_SYMM_MEM=1 vllm serve a/b -tp 2", "RuntimeError: NCCL error: invalid argument")
+    assert step.startswith("Drop `VLLM_USE_NCCL_SYMM_MEM=1`")
+
+
+@pytest.mark.parametrize(
+    ("frame", "step"), [(EXPERTS, "--enable-expert-parallel"), (LINEAR, "smaller --tensor-parallel-size")]
+)
+def test_a_shard_that_a_kernel_cannot_tile(frame, step):
+    assert step in first_step(start(), *traceback("RuntimeError: size_n = 96 is not divisible by tile_n_size", frame))
+
+
+@pytest.mark.parametrize(
+    ("error", "frame", "code"),
+    [
+        ("ImportError: cannot import name 'key' from 'triton.compiler'", "a.py:f:g()", "package-mismatch"),
+        ("AttributeError: no such field", "transformers/configuration_utils.py:f:g()", "package-mismatch"),
+        ("ValueError: Unsupported num_bits = 3", "vllm/layers/quantization/a.py:f:raise ValueError(", "model-config"),
+    ],
+)
+def test_an_error_of_a_package_or_a_checkpoint_is_no_alarm_and_changes_no_run(error, frame, code):
+    explanation = explain(*traceback(error, frame))
+    assert (explanation.findings, [note.code for note in explanation.notes]) == ([], [code])
+    assert diagnose("\n".join(traceback(error, frame)), Facts()).code == "unrecognised"

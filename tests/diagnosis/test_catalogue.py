@@ -29,10 +29,13 @@ def test_every_entry_has_a_fix_whatever_is_known():
 
 def test_references_resolve():
     steps = [step for entry in entries().values() for step in entry.fix]
-    assert all(sum(map(bool, (step.text, step.switch, step.release, step.around is not None))) == 1 for step in steps)
+    assert all(
+        sum(map(bool, (step.text, step.switch, step.drop, step.release, step.around is not None))) == 1
+        for step in steps
+    )
     routed = {switch for route in routes().values() for switch in route.switches}
     assert routed | {step.switch for step in steps if step.switch} == {switch.id for switch in switches()}
-    assert {name for step in steps for name in (*(step.around or ()), *step.suspects)} <= routes().keys()
+    assert {name for step in steps for name in (*(step.around or ()), *step.suspects, *step.drop)} <= routes().keys()
     assert all(switch.cost.endswith(".") for switch in switches())
     assert {code for entry in entries().values() for code in entry.hides} <= entries().keys()
     assert {signature.code for signature in signatures()} <= entries().keys()

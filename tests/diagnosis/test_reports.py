@@ -1,5 +1,6 @@
 """A whole report: its prose, its command, and the `preflight` command that comes of them."""
 
+import io
 import json
 import shlex
 
@@ -10,6 +11,9 @@ from hypothesis import strategies as st
 
 from pytest_gpuconform.diagnosis import Facts, finding
 from pytest_gpuconform.diagnosis.catalogue import entries
+from pytest_gpuconform.diagnosis.decoding import text_chunks
+from pytest_gpuconform.diagnosis.explanation import explain_log
+from pytest_gpuconform.stack.serve.command import read_command
 from tests.diagnosis.logs import NO_IMAGE, PTXAS, codes, explain, logged, traceback
 
 FILL = "vllm/v1/attention/backends/flash_attn.py:forward:return output.fill_(0)"
@@ -76,8 +80,8 @@ def test_what_a_program_printed_beats_prose():
     ("pasted", "expected"),
     [
         (
-            "$ export VLLM_USE_DEEP_GEMM=0\n$ NCCL_ALGO=Ring vllm serve a/b \\\n>  -tp 2 --max_model_len=4096 2>&1 | tee",
-            "NCCL_ALGO=Ring VLLM_USE_DEEP_GEMM=0 vllm serve a/b --tensor-parallel-size 2 --max-model-len 4096",
+            "$ export VLLM_USE_DEEP_GEMM=0\n$ NCCL_ALGO=Ring vllm serve a/b \\\n>  -tp 2 --max_model_len=64 2>&1 | tee",
+            "NCCL_ALGO=Ring VLLM_USE_DEEP_GEMM=0 vllm serve a/b --tensor-parallel-size 2 --max-model-len 64",
         ),
         (
             "docker run --gpus all -e HF_TOKEN=abc -e VLLM_MLA_DISABLE=1 vllm/vllm-openai:v0.20.0 --model a/b -q fp8",
@@ -170,3 +174,53 @@ def test_a_healthy_log_that_a_terminal_wrapped(width):
         logged("WARNING", "The optional module did not load, and nothing on this machine needs it: " + NO_IMAGE),
     ]
     assert codes(*(line[at : at + width] for line in lines for at in range(0, len(line), width))) == []
+
+
+@pytest.mark.parametrize(
+    ("prose", "expected"),
+    [
+        ("I serve Qwen/Qwen3-8B with TP=2.", "--tensor-parallel-size 2"),
+        ("I serve Qwen/Qwen3-8B with `--kv-cache-dtype fp8 --block-size 32`.", "--kv-cache-dtype fp8 --block-size 32"),
+        ("I serve Qwen/Qwen3-8B. I tried `--enforce-eager`. It works with TP=4.", ""),
+        ("I serve Qwen/Qwen3-8B with TP=2.\n\n    vllm serve Qwen/Qwen3-8B --seed 1", "--seed 1"),
+    ],
+)
+def test_flags_that_only_sentences_name(prose, expected):
+    assert serve_command(prose) == f"vllm serve Qwen/Qwen3-8B {expected}".strip()
+
+
+def test_a_variable_that_a_sentence_names_is_set_unless_it_is_the_cure():
+    prose = "I serve Qwen/Qwen3-8B with NCCL_ALGO=Tree set. My workaround is VLLM_USE_DEEP_GEMM=0."
+    assert serve_command(prose) == "NCCL_ALGO=Tree vllm serve Qwen/Qwen3-8B"
+
+
+@pytest.mark.parametrize(
+    ("title", "code"),
+    [
+        ("[Bug]: Engine stuck in warm-up", "hang"),
+        ("[Bug]: Wrong answers above 8k tokens", "silent-wrong-output"),
+        ("[Bug]: Model answers only with exclamation marks", "silent-wrong-output"),
+        ("[Usage]: Which parser suits this model?", None),
+    ],
+)
+def test_a_title_alone(title, code):
+    assert codes(title) == [code] * bool(code)
+
+
+def test_an_error_that_only_a_sentence_cites_is_quoted():
+    assert "KeyError: 7" in explain("The server stops with `KeyError: 7` each night.").unrecognised
+    assert explain("It used to be `KeyError: 7`.", fenced("OSError: 8")).unrecognised.endswith("OSError: 8")
+
+
+def test_the_command_is_one_that_preflight_reads():
+    pasted = """NCCL_ALGO=Ring vllm serve a/b -tp 2 --speculative-config '{"method": "mtp"}'"""
+    command, _ = read_command(shlex.split(serve_command(pasted)))
+    assert (command.env, command.positional) == ({"NCCL_ALGO": "Ring"}, "a/b")
+    assert command.value_of("--speculative-config") == '{"method": "mtp"}'
+
+
+@pytest.mark.parametrize(("clean", "saved"), [("\n", "\r"), ("\n", "\r\n"), (" ", "\u00a0")])
+def test_a_report_as_an_editor_or_a_browser_saves_it(clean, saved):
+    report = "My A100 runs vLLM 0.16.0 on aarch64." + fenced(logged("ERROR", *traceback(NO_IMAGE, FILL)))
+    file = io.BufferedReader(io.BytesIO(report.replace(clean, saved).encode()))
+    assert explain_log(text_chunks(file, "report")) == explain(report)
