@@ -70,7 +70,8 @@ def test_silu_to_nvfp4(device: Device, tokens: int, hidden: int, dtype: str) -> 
 )
 def test_norm_and_rotary(device: Device, tokens: int, head: int, neox: bool, dtype: str) -> None:
     problem = layers.rotary(tokens, head, head, neox, dtype)
-    qkv, *others = map(device.put, (problem.qkv, problem.norm_weights, problem.positions, problem.cos_sin))
-    device.expect(
-        fused_ops.norm_and_rotate(qkv, problem.heads, problem.kv_heads, *others, neox), problem.compare_normed
+    qkv, weights, positions, cos_sin = map(
+        device.put, (problem.qkv, problem.norm_weights, problem.positions, problem.cos_sin)
     )
+    out = fused_ops.norm_and_rotate(qkv, problem.heads, problem.kv_heads, weights, positions, cos_sin, neox)
+    device.expect(out, problem.compare_normed)

@@ -17,6 +17,7 @@ _SWITCHES = """
 class Flag(NamedTuple):
     name: str
     value: str
+    span: range  # Where its words are.
 
 
 def split_line(pasted: Sequence[str]) -> tuple[list[str], list[Flag], str, list[str]] | None:
@@ -36,8 +37,9 @@ def split_line(pasted: Sequence[str]) -> tuple[list[str], list[Flag], str, list[
         else:
             letters = word[1:].lstrip(_SHORT_SWITCHES)
             name, value, takes_next = f"-{letters[:1]}", letters[1:].removeprefix("="), len(letters) == 1
-        position += takes_next
-        flags.append(Flag(name, words[position] if takes_next and position < len(words) else value))
+        first, position = position, position + takes_next
+        value = words[position] if takes_next and position < len(words) else value
+        flags.append(Flag(name, value, range(first, position + 1)))
     image = position + (words[position : position + 1] == ["--"])
     if image >= len(words):
         raise InputError(f"that `{words[program]} run` line names no image")

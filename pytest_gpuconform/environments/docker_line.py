@@ -15,8 +15,9 @@ from pytest_gpuconform.environments.mounts import Mount
 from pytest_gpuconform.environments.named_paths import with_blobs
 from pytest_gpuconform.environments.programs import Say
 from pytest_gpuconform.errors import InputError
+from pytest_gpuconform.stack.serve.command import is_reference, quoted
 from pytest_gpuconform.util.files import as_utf8, read_bounded
-from pytest_gpuconform.util.secrets import redact
+from pytest_gpuconform.util.secrets import is_secret, redact
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _OLD_SERVER = "vllm.entrypoints.openai.api_server"
@@ -72,24 +73,40 @@ class DockerLine:
         settings = [word for word in words[:first] if _ASSIGNMENT.match(word)]
         return [*settings, "vllm", "serve", *(self._from_folder(word, folder) for word in rest)]
 
+    @property
+    def settings(self) -> dict[str, str]:
+        """The variables that `-e` gives a value to."""
+        return dict(each.split("=", 1) for each in self._all("-e", "--env") if "=" in each)
+
     def with_command(self, command: Sequence[str], say: Say) -> list[str]:
-        """This line, changed to run `[VAR=VALUE]... vllm serve MODEL ...`."""
+        """This line, changed to run `[VAR=VALUE]... vllm serve MODEL ...` with those variables for its own settings."""
         first, after = _find_server(command, self.image)
-        added = [word for setting in command[:first] if _ASSIGNMENT.match(setting) for word in ("-e", setting)]
+        start = self._start_with(dict(word.split("=", 1) for word in command[:first] if _ASSIGNMENT.match(word)))
         entrypoint, arguments, _ = self._command(say)
-        served = list(command[after:])
-        if any(_OLD_SERVER in word for word in (*entrypoint, *arguments)) and served[:1] and served[0][:1] != "-":
+        served, whole = list(command[after:]), [*entrypoint, *arguments]
+        if any(_OLD_SERVER in word for word in whole) and served[:1] and served[0][:1] != "-":
             served.insert(0, "--model")
         if script := next((word for word in arguments if len(_unwrapped(word)) > 1), None):
             before = re.split(rf"(?<=\bserve)\s|(?<={_OLD_SERVER})\s", script)[0]
-            kept = [*arguments[: arguments.index(script)], f"{before} {shlex.join(served)}"]
-            return [*self.start, *added, self.image, *kept]
-        whole = [*entrypoint, *arguments]
-        if any(len(_unwrapped(word)) > 1 for word in entrypoint) or (end := _find_server(whole, self.image)[1]) < len(
-            entrypoint
-        ):
-            return [*self.start, *added, "--entrypoint", "vllm", self.image, "serve", *command[after:]]
-        return [*self.start, *added, self.image, *whole[len(entrypoint) : end], *served]
+            passed_in = [each for word in served if is_reference(word) for each in ("-e", word[1:])]
+            kept = [*arguments[: arguments.index(script)], " ".join([before, *map(quoted, served)])]
+            return [*start, *passed_in, self.image, *kept]
+        in_a_script = any(len(_unwrapped(word)) > 1 for word in entrypoint)
+        if in_a_script or (end := _find_server(whole, self.image)[1]) < len(entrypoint):
+            return [*start, "--entrypoint", "vllm", self.image, "serve", *command[after:]]
+        return [*start, self.image, *whole[len(entrypoint) : end], *served]
+
+    def _start_with(self, wanted: dict[str, str]) -> list[str]:
+        """A secret is passed on by its name alone."""
+        kept = {name for name, value in self.settings.items() if wanted.get(name) == value and not is_secret(name)}
+        gone = self.settings.keys() - kept
+        setters = (flag for flag in self.flags if flag.name in ("-e", "--env"))
+        dropped = {at for flag in setters if flag.value.partition("=")[0] in gone for at in flag.span}
+        added = [name if is_secret(name) else f"{name}={wanted[name]}" for name in wanted if name not in kept]
+        # `-ite A=1` holds other switches too.
+        switches = [word[: word.index("e")] for at in dropped if re.match(r"-[diPqt]+e", word := self.start[at])]
+        words = [redact(word) for at, word in enumerate(self.start) if at not in dropped]
+        return [*words, *switches, *(word for setting in added for word in ("-e", setting))]
 
     def _command(self, say: Say) -> tuple[list[str], list[str], str]:
         settings = images.fetch(self.image, self.platform, say).settings

@@ -77,7 +77,7 @@ def run_suite(
     inherited = {name: value for name, value in environment.variables.items() if not name.startswith("PYTEST_")}
     own = [f"--gpuconform-out={folder}", f"-ocache_dir={folder.absolute()}/.pytest_cache", "--color=no"]
     require_writable(folder)
-    earlier = _written_at(folder)
+    earlier = written_at(folder)
     read_end, write_end = os.pipe()
     with (
         open(read_end, "rb", buffering=0) as output,
@@ -87,7 +87,7 @@ def run_suite(
     ):
         sink.close()
         _finish(group, lambda: [(log.write(chunk), echo(chunk)) for chunk in iter(lambda: output.read(65536), b"")])
-    if _written_at(folder) in (None, earlier):
+    if written_at(folder) in (None, earlier):
         raise InputError(_last_words(folder / LOG_NAME))
     return result_file.load(folder)
 
@@ -154,7 +154,7 @@ def _installed_vllm() -> str:
         raise InputError("--platform needs --vllm VERSION or --image IMAGE, since vLLM is not installed") from error
 
 
-def _written_at(folder: Path) -> int | None:
+def written_at(folder: Path) -> int | None:
     file = folder / result_file.NAME
     return file.stat().st_mtime_ns if file.exists() else None
 

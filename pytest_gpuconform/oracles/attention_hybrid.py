@@ -114,11 +114,16 @@ def hybrid_problem(kind: str, phase: str, dtype: str) -> HybridProblem:
     seeded, steps, working = Seeded("hybrid", kind, phase), plan(phase), dtype_of(dtype)
     tokens, values = sum(piece.tokens for step in steps for piece in step), HEADS * VALUE[kind]
     channels = 2 * GROUPS * KEY + values
-    inputs = (seeded.normal(tokens, width).to(working) for width in (channels, values, HEADS, HEADS))
+    mixed, gate, interval, strength = (
+        seeded.normal(tokens, width).to(working) for width in (channels, values, HEADS, HEADS)
+    )
     return HybridProblem(
         kind,
         steps,
-        *inputs,
+        mixed,
+        gate,
+        interval,
+        strength,
         # Powers of two, because the convolution's kernels multiply in the working dtype.
         taps=seeded.signs(channels, TAPS) * 2.0 ** seeded.integers(-2, 1, channels, TAPS),
         conv_bias=seeded.integers(-4, 5, channels) / 16 * (kind == "mamba"),

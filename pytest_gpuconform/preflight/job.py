@@ -3,15 +3,21 @@
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from pytest_gpuconform.environments import docker_line
 from pytest_gpuconform.environments.choice import StackChoice
-from pytest_gpuconform.environments.suite_run import run_in
+from pytest_gpuconform.environments.docker_line import DockerLine
+from pytest_gpuconform.environments.suite_run import run_in, written_at
+from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.results import result_file
 from pytest_gpuconform.results.record import Results
-from pytest_gpuconform.stack.serve.command import read_command
+from pytest_gpuconform.stack.serve import paste
+from pytest_gpuconform.stack.serve.command import quoted, read_command
+from pytest_gpuconform.util.secrets import is_secret
 from pytest_gpuconform.verdict.answer import Answer, answers
 
 _QUIET = ("-qq", "--no-header", "--no-summary", "-oconsole_output_style=classic")
@@ -22,28 +28,35 @@ def preflight(
     given: Sequence[str], options: Sequence[str], stack: StackChoice, out: Path, say: Callable[[str], None]
 ) -> tuple[Results, list[Answer]] | int:
     """`options` are pytest's. Where there is no record, its exit status: it has said why."""
+    if line := docker_line.parse(paste.words_of(given)):
+        stack = _image_of(line, stack)
+        # As part of the command, the line's variables can be dropped by the search.
+        given = [*(f"{name}={value}" for name, value in line.settings.items()), *line.serve_words(say)]
     command, secrets = read_command(given)
-    arguments = [
-        *_QUIET,
-        *options,
-        "--gpuconform-preflight",
-        f"--gpuconform-out={out}",
-        f"--gpuconform-serve={command}",
-    ]
-    earlier = _written_at(out)
-    status = run_in(stack, arguments, say=say, output=sys.stderr.buffer, variables=secrets)
-    if status not in _LEFT_A_RECORD or _written_at(out) == earlier:
+    own = ["--gpuconform-preflight", f"--gpuconform-out={out}", f"--gpuconform-serve={command}"]
+    earlier, mounts = written_at(out), line.mounts if line else ()
+    status = run_in(
+        stack, [*_QUIET, *options, *own], say=say, output=sys.stderr.buffer, variables=secrets, mounts=mounts
+    )
+    if status not in _LEFT_A_RECORD or written_at(out) == earlier:
         return status or 1
     results = result_file.load(out)
     found = answers(results)
+    for answer in found:
+        if line and answer.working_command:
+            answer.working_command = " ".join(map(quoted, line.with_command(shlex.split(answer.working_command), say)))
     return results, found
 
 
-def _as_several(words: list[str]) -> list[str]:
-    """A single word would be split again."""
-    return words if len(words) != 1 else [shlex.quote(words[0])]
-
-
-def _written_at(folder: Path) -> int | None:
-    file = folder / result_file.NAME
-    return file.stat().st_mtime_ns if file.exists() else None
+def _image_of(line: DockerLine, stack: StackChoice) -> StackChoice:
+    if stack.vllm is not None:
+        raise InputError("a `docker run` line brings its own vLLM: leave out --vllm, or give the `vllm serve` command")
+    if stack.image not in (None, line.image):
+        raise InputError(f"the line runs {line.image}, and --image names another")
+    others = {
+        name: value
+        for name, value in line.variables.items()
+        if line.settings.get(name) != value or is_secret(name)  # Set by a file, by name alone, or by --gpus.
+    }
+    platform = stack.platform or line.platform
+    return replace(stack, image=line.image, platform=platform, variables=others | stack.variables)

@@ -17,7 +17,8 @@ def driver_label(target: Target) -> str:
 
 
 def label(target: Target) -> str:
-    return f"{wheel_label(target)}, driver {driver_label(target)}" if target.kind != "cpu" else wheel_label(target)
+    driver = "any driver" if driver_label(target) == "any" else f"driver {driver_label(target)}"
+    return f"{wheel_label(target)}, {driver}" if target.kind != "cpu" else wheel_label(target)
 
 
 def stack_options(target: Target) -> list[str]:

@@ -59,6 +59,8 @@ def candidates(failure: Failure, command: ServeCommand | None) -> list[Change]:
     for_kernel = [each for each in selectors if each.component in (kernel, *_RELATED.get(kernel or "", ()))]
     # A selector knows this model, so for a flag that it answers, the catalogue's guesses are left out.
     answered = {change.serve_args[0] for change in for_kernel}
+    if command is not None and kernel != "encoder attention":
+        answered.add("--mm-encoder-attn-backend")  # Where there is an encoder, its selector has been asked.
     changes = [
         *_drops(command, (*_STEERING.get(kernel or "", ()), *_STEERING.get(failure.code, ())), failure.message),
         *own,

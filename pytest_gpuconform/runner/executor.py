@@ -1,6 +1,7 @@
 """Keeps at most one child on a target, and replaces it when it can no longer be trusted."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from pytest_gpuconform.runner.deadlines import Deadline
 from pytest_gpuconform.runner.protocol import Setup
 from pytest_gpuconform.stack.serve import request
 from pytest_gpuconform.targets.placement import Placement
+from pytest_gpuconform.util import compile_caches
 
 
 class Executor:
@@ -57,6 +59,8 @@ class Executor:
         if traits.for_serve and (asked := request.requested(changed)):
             # The placement comes first: it makes the board, and it has followed the command's choice of GPUs.
             env, unset = asked.command.variables | env, list(asked.command.unset)
+        if placement.target.kind == "sim":
+            env |= compile_caches.by_assembler(os.environ | env)
         child = ChildHandle(setup, env, unset)
         child.say = self._say
         self._held.callback(child.close)

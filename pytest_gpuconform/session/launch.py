@@ -1,6 +1,7 @@
 """Starts a pytest session of the suite's own, and puts its plugins together."""
 
 import signal
+import sys
 import threading
 from collections.abc import Generator, Sequence
 from pathlib import Path
@@ -66,7 +67,13 @@ class _MainSession:
         self._workers, self._gateways = option.get("numprocesses"), option.get("tx") or []
         self._last_failed = bool(option.get("lf"))
         option.update(numprocesses=None, tx=[], lf=False)
-        return (yield)
+        try:
+            return (yield)
+        except pytest.UsageError as error:
+            if not option["gpuconform_preflight"]:
+                raise
+            print(f"gpuconform: {error}", file=sys.stderr)
+            return pytest.ExitCode.USAGE_ERROR
 
     def pytest_configure(self, config: pytest.Config) -> None:
         try:

@@ -1,7 +1,8 @@
-"""Triton's autotuner on a virtual board, where it would compile every configuration to compare made-up timings."""
+"""Tuning on a virtual board, where compiling every configuration takes minutes, to compare made-up timings."""
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -30,3 +31,10 @@ def first_that_fits(device: Device) -> Iterator[None]:
 
     with mock.patch.object(tuner, "_bench", bench_until_one_fits):
         yield
+
+
+def one_humming_kernel_a_layer() -> None:
+    """In place of one for each range of batch sizes. Call once the weights are loaded, which imports Humming."""
+    kernel: Any = find_optional("humming.kernel.humming:HummingKernel") if "humming" in sys.modules else None
+    if build := getattr(kernel, "compile_many", None):
+        kernel.compile_many = staticmethod(lambda specs, *others: list(build(specs[-1:], *others)) * len(specs))

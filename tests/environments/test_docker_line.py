@@ -99,6 +99,14 @@ def test_the_command_comes_out_of_the_line_and_goes_back(entrypoint, text, chang
 
 
 @needs("skopeo", "umoci")
+def test_a_changed_line_keeps_drops_and_hides_variables(folder):
+    Built([layer({})], settings={"Entrypoint": SERVE}).saved(folder / "i.tar")
+    line = parsed("docker run -e KEPT=1 -ite GONE=1 --env=HF_TOKEN=opensesame -e OWN i.tar m")
+    changed = line.with_command(["KEPT=1", "HF_TOKEN=$HF_TOKEN", *SERVE, "m"], print)
+    assert shlex.join(changed) == "docker run -e KEPT=1 -e OWN -it -e HF_TOKEN i.tar m"
+
+
+@needs("skopeo", "umoci")
 def test_a_relative_model_a_shells_variables_and_another_program(folder):
     Built([layer({})], settings={"WorkingDir": "/work"}).saved(folder / "i.tar")
     tree(folder, {"here/m/config.json": b"{}"})

@@ -110,13 +110,14 @@ def test_cutting_reaches_nested_and_repeated_keys_and_leaves_the_original_alone(
 
 
 @pytest.mark.usefixtures("own_cache")
-def test_the_cut_model_says_what_a_pass_means_and_carries_no_code(tmp_path):
+@pytest.mark.parametrize(("with_code", "code"), [(False, []), (True, ["modeling.py"])])
+def test_the_cut_model_has_the_settings_and_no_weights(tmp_path, with_code, code):
     source = saved(tmp_path / "model", LATENT).parent
-    (source / "modeling.py").write_text("raise SystemExit")
-    small = shrink.write(source)
-    assert [file.name for file in small.folder.iterdir()] == ["config.json"]
-    assert "not the model's quality or whether it fits in memory" in small.notes[0]
-    assert small.weight_bytes > 256 * 3 * 7168 * 2048 * 2
+    for name in ("modeling.py", "model.safetensors", "tokenizer.json"):
+        (source / name).touch()
+    small = shrink.write(source, with_code=with_code)
+    assert sorted(file.name for file in small.folder.iterdir()) == ["config.json", *code, "tokenizer.json"]
+    assert (len(small.stands_for), sum(small.stands_for), small.quantized) == (2, 61, False)
 
 
 def test_a_huge_layer_is_cut_to_the_same_remainder():

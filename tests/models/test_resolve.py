@@ -116,11 +116,15 @@ def test_any_config_is_refused_or_can_be_cut(base, changes):
     assert describe(shrink.cut(config)).name == model.name
 
 
+HUB_FILES = ("config.json", "hf_quant_config.json", "model.safetensors", "modeling.py")
+
+
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.asked.append(self.path)
-        body = json.dumps(DENSE).encode()
-        self.send_response({"team/model": 200, "team/gated": 403}.get(self.path[1:].split("/resolve")[0], 404))
+        listing = {"id": "team/model", "siblings": [{"rfilename": name, "size": 99} for name in HUB_FILES]}
+        body = json.dumps(listing if self.path.startswith("/api/") else DENSE).encode()
+        self.send_response(200 if "team/model" in self.path else 403 if "team/gated" in self.path else 404)
         for name, value in (("ETag", '"abc"'), ("X-Repo-Commit", "1" * 40), ("Content-Length", len(body))):
             self.send_header(name, str(value))
         self.end_headers()
@@ -138,14 +142,14 @@ import sys
 from pytest_gpuconform import errors, models
 for name in sys.argv[1:]:
     try:
-        print([file.name for file in models.resolve(name).iterdir()], "torch" in sys.modules)
+        print(sorted(file.name for file in models.resolve(name).iterdir()), "torch" in sys.modules)
     except errors.InputError as error:
         print(error)
 """
 
 
 @pytest.mark.skipif(not util.find_spec("huggingface_hub"), reason="needs huggingface_hub")
-def test_a_hub_name_fetches_only_the_config_and_then_works_offline(tmp_path):
+def test_a_hub_name_fetches_only_the_settings_and_then_works_offline(tmp_path):
     def resolve(*names, offline):
         endpoint = f"http://127.0.0.1:{hub.server_port}"
         env = user_environment(HF_ENDPOINT=endpoint, HF_HOME=tmp_path, HF_HUB_CACHE=tmp_path, HF_HUB_OFFLINE=offline)
@@ -158,8 +162,8 @@ def test_a_hub_name_fetches_only_the_config_and_then_works_offline(tmp_path):
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         found, gated, absent = resolve("team/model", "team/gated", "team/absent", offline=0)
         hub.shutdown()
-    assert found == "['config.json'] False"
+    assert found == "['config.json', 'hf_quant_config.json'] False"
     assert "HF_TOKEN" in gated
     assert "the hub has no config.json" in absent
-    assert {path.rsplit("/", 1)[1] for path in hub.asked if "/resolve/" in path} == {"config.json"}
+    assert {path.rsplit("/", 1)[1] for path in hub.asked if "/resolve/" in path} == set(HUB_FILES[:2])
     assert resolve("team/model", offline=1) == [found]

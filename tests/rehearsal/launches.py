@@ -101,12 +101,9 @@ def report_strays():
 @contextlib.contextmanager
 def _computing(name):
     """Trouble in here is the rehearsal's own. The stack goes on, so that one run shows all that is missing."""
-    t0 = os.times().user  # TEMP
     try:
         with torch._C.DisableTorchFunction(), torch.inference_mode():
             yield
-        if (t0 := os.times().user - t0) > 0.015:  # TEMP
-            print(name, t0, file=open("/tmp/rehearsal/times", "a"))  # TEMP
     except NotImplementedError as error:
         _report_uncomputed(f"{name} ({one_line(str(error), 200)})")
     except Exception as error:

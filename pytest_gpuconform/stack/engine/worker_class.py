@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_gpuconform.stack import tuning
 from pytest_gpuconform.stack.engine import alternatives, fit, plan, virtual
 from pytest_gpuconform.stack.engine.worker import Inspector
 from pytest_gpuconform.stack.probing import find
@@ -21,6 +22,8 @@ class Worker(_Base, Inspector):  # type: ignore[misc]
         on_the_host = virtual.small_ops_on_the_host() if self._plan.virtual else contextlib.nullcontext()
         with self._noting_alternatives(), self._selections.watching(), on_the_host:
             loaded = super().load_model(*arguments, **options)
+        if self._plan.virtual:
+            tuning.one_humming_kernel_a_layer()
         self._notes.selected = self.gpuconform_selected()
         plan.leave(self._plan, self.rank, self._notes)
         return loaded

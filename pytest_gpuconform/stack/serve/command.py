@@ -62,8 +62,8 @@ class ServeCommand(Struct, frozen=True):
     def __str__(self) -> str:
         """For a shell."""
         unset = ["env", *(f"-u {name}" for name in self.unset)] if self.unset else []
-        variables = [f"{name}={_quoted(value)}" for name, value in self.env.items()]
-        flags = [_quoted(word) for flag in self.flags for word in flag.words]
+        variables = [f"{name}={quoted(value)}" for name, value in self.env.items()]
+        flags = [quoted(word) for flag in self.flags for word in flag.words]
         return " ".join([*unset, *variables, shlex.join(self.program), *flags])
 
     @property
@@ -121,7 +121,7 @@ def read_command(given: Sequence[str]) -> tuple[ServeCommand, dict[str, str]]:
     if command.value_of("--help") is not None or command.value_of("-h") is not None:
         raise InputError("the command asks for vLLM's help, and starts nothing")
     for word in command.arguments:
-        if paste.VARIABLE.match(word) and not _is_reference(word):
+        if paste.VARIABLE.match(word) and not is_reference(word):
             raise InputError(f"the command has {word}, and no such variable is set")
     return command, {name: value for name, value in secrets.items() if not value.startswith("$")}
 
@@ -148,12 +148,13 @@ def _without_key(flag: Flag, secrets: dict[str, str]) -> Flag:
     return Flag((name, f"${_KEY_FLAGS[name]}"))
 
 
-def _is_reference(word: str) -> bool:
+def is_reference(word: str) -> bool:
     return bool(re.fullmatch(r"\$\w+", word)) and is_secret(word[1:])
 
 
-def _quoted(word: str) -> str:
-    return f'"{word}"' if _is_reference(word) else shlex.quote(word)
+def quoted(word: str) -> str:
+    """For a shell, which is to expand nothing but the reference to a secret."""
+    return f'"{word}"' if is_reference(word) else shlex.quote(word)
 
 
 def _with_flag(flags: list[Flag], new: Flag) -> list[Flag]:

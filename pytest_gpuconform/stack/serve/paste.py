@@ -15,6 +15,7 @@ VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::?-([^}]*))?\})")
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u2011", "''\"\" -", "\ufeff\u200b\r")
 _LONG_DASH = re.compile(r"(?<!\S)[\u2013\u2014]-?(?=[a-z])")
 _FENCE_OR_PROMPT = re.compile(r"^[ \t]*(?:```\w*|\$ |> )|\A\s*`(?=[^`]*`\s*\Z)|(?<!`)`\s*\Z", re.MULTILINE)
+_THIS_FOLDER = re.compile(r"\$\(pwd\)|`pwd`")
 _LITERAL_DOLLAR = "\0"
 _TOKENS = re.compile(
     r"""(?P<gap>(?:[ \t]|\\[ \t]*(?:\#.*)?(?:\n|\Z)|\\(?=[ ]+-)|\n(?=\s*-))+|\#.*)
@@ -37,7 +38,8 @@ def words_of(given: Sequence[str]) -> list[str]:
 
 
 def _split(text: str) -> list[str]:
-    text = _FENCE_OR_PROMPT.sub("", _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY)))
+    text = _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY))
+    text = _FENCE_OR_PROMPT.sub("", _THIS_FOLDER.sub("${PWD}", text))
     words: list[str] = []
     ended = False
     for token in _TOKENS.finditer(text):
@@ -56,7 +58,8 @@ def _split(text: str) -> list[str]:
 def _expanded(raw: str, earlier: list[str]) -> str:
     """A variable that is not set stays as it is written."""
     masked = re.sub(r""""(?:\\.|[^"\\])*"|'[^']*'|\\\$""", _mask_literal_dollars, raw)
-    known = os.environ | {found[1]: found[2] for word in earlier if (found := ASSIGNMENT.fullmatch(word))}
+    known = os.environ | {"PWD": os.getcwd()}
+    known |= {found[1]: found[2] for word in earlier if (found := ASSIGNMENT.fullmatch(word))}
     word = re.sub(
         r"^([\w-]+=)?~(?=/)", lambda home: (home[1] or "") + os.path.expanduser("~"), "".join(shlex.split(masked))
     )

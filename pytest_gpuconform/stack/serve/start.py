@@ -77,6 +77,8 @@ def _noting(device: Device, settled: settings.Settings, stages: int) -> Iterator
             device.seen.notes += filter(None, [first.fit])
             for role, choice in first.selected.items():
                 device.select(f"{role}:serve", choice)
+                if "humming" in choice.lower() and not device.computes:
+                    device.leave_out("Humming's kernels for small batches")
 
 
 def _warn_if_in_use(device: Device, gpus: int) -> None:

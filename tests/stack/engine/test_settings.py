@@ -64,7 +64,7 @@ def test_lost_memory_is_a_fault_unless_others_use_the_gpu(monkeypatch, free_befo
 
 
 def report(mode, captured, replayed):
-    return worker.Report([], [], [], "native", mode, captured, replayed)
+    return worker.Report([], [], [], [], "native", mode, captured, replayed)
 
 
 @pytest.mark.parametrize("second_worker", [report("NONE", 0, 0), report("FULL", 0, 0), report("FULL", 4, 0)])

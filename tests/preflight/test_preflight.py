@@ -1,0 +1,70 @@
+"""`gpuconform preflight` as people type it."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.environments.builders import gpuconform
+from tests.preflight.models import saved
+from tests.stacks import NEWEST, OLDER, python_of, user_environment
+
+KEY = "hunter2hunter2"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "the command is empty"),
+        (["--", "sglang serve m"], "only `vllm serve`"),
+        (["vllm", "serve"], "names no model"),
+        (["--", "vllm", "serve", "./absent"], "no such file or folder"),
+        (["--", "vllm serve --config absent.yaml"], "absent.yaml"),
+        (["--vllm", "0.35.0", "--", "docker run image m"], "brings its own vLLM"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, words, cause):
+    run = gpuconform(tmp_path, "preflight", "--target=cpu", *words)
+    [line] = run.output.splitlines()
+    assert (run.status, cause in line) == (2, True), line
+
+
+def preflight(release, folder, board, command, *options):
+    line = [python_of(release), "-m", "pytest_gpuconform", "preflight", "--json", f"--target=sim:{board}"]
+    done = subprocess.run(
+        [*line, "--level=quick", *options, "--", command], cwd=folder, env=user_environment(), capture_output=True
+    )
+    assert done.stdout, done.stderr.decode()
+    written = b"".join(file.read_bytes() for file in (folder / "gpuconform-report").iterdir() if file.is_file())
+    assert KEY.encode() not in done.stdout + done.stderr + written
+    [answer] = json.loads(done.stdout)["answers"]
+    return done.returncode, answer
+
+
+@pytest.mark.wheels
+def test_a_checkpoint_that_is_quantized_by_a_second_file_starts_quantized(tmp_path):
+    saved(tmp_path, "modelopt-fp8")
+    (tmp_path / "serve.yaml").write_text("model: modelopt-fp8\nmax_model_len: 2048\n", encoding="utf-8-sig")
+    status, answer = preflight(NEWEST, tmp_path, "h100", f"vllm serve --config serve.yaml --api-key {KEY}")
+    assert (status, answer["answer"], answer["evidence"], answer["finding"]) == (0, "starts", "simulated", None)
+    assert "fp8" in answer["selected"]["linear"].lower()
+    assert "for 2048 tokens" in answer["notes"][0]
+    assert "the tokenizer (its files are missing)" in answer["summary"]
+
+
+@pytest.mark.wheels
+def test_each_rank_has_its_real_shapes_and_the_search_keeps_the_rest_of_the_command(tmp_path):
+    """Experts of width 640 over eight ranks are narrower than a block of scales."""
+    saved(tmp_path, "block-fp8-experts")
+    command = "vllm serve block-fp8-experts -tp 8 --port 9 --api-key"
+    status, answer = preflight(NEWEST, tmp_path, "l4", f"{command} {KEY}")
+    assert (status, answer["answer"], answer["finding"]["code"]) == (1, "fails", "model-config")
+    assert answer["working_command"] == f'{command} "$VLLM_API_KEY" --enable-expert-parallel'
+
+
+@pytest.mark.wheels
+def test_a_flag_that_the_release_lacks_is_an_answer(tmp_path):
+    saved(tmp_path, "dense")
+    status, answer = preflight(OLDER, tmp_path, "l4", "vllm serve dense --no-such-flag 1", "--trial-budget=0")
+    assert (status, answer["finding"]["code"], answer["working_command"]) == (1, "bad-serve-flag", None)
+    assert "unrecognized arguments: --no-such-flag" in answer["reason"]

@@ -1,0 +1,101 @@
+"""The search for a command that works, against an engine whose faults a function decides."""
+
+import pytest
+
+from pytest_gpuconform.device import Change, Observations
+from pytest_gpuconform.marks import SERVE_CHECK, Traits
+from pytest_gpuconform.reports.answer import sentence
+from pytest_gpuconform.results.record import Stack, Target
+from pytest_gpuconform.runner.child_handle import Execution
+from pytest_gpuconform.runner.protocol import Finished
+from pytest_gpuconform.runner.scheduler import Scheduler
+from pytest_gpuconform.runner.trials import try_workarounds
+from pytest_gpuconform.simulator import Ledger
+from pytest_gpuconform.stack.serve import request
+from pytest_gpuconform.stack.serve.command import read_command
+from pytest_gpuconform.targets.placement import Placement
+from pytest_gpuconform.verdict.answer import answers
+from tests.results import records
+
+TRAITS = {SERVE_CHECK: Traits(stage="startup", for_serve=True)}
+OFFERED = [
+    Change(id=value, description=f"Use {value}", component=component, serve_args=[flag, value])
+    for component, flag, value in (
+        ("attention", "--attention-backend", "TRITON_ATTN"),
+        ("MoE", "--moe-backend", "triton"),
+        ("MoE", "--moe-backend", "marlin"),
+    )
+]
+
+
+class Engine:
+    """`failing(command)` names the component that fails, or is None."""
+
+    def __init__(self, failing):
+        self.failing, self.started = failing, []
+
+    def run(self, check, traits, deadline, switch=None):
+        self.started.append(command := str(request.requested(switch and switch.env).command))
+        component = self.failing(command)
+        reply = Finished("error", "it broke", "illegal-memory-access") if component else Finished("completed")
+        if component == "unknown":
+            reply = Finished("unavailable", "the board cannot tell")
+        seen = Observations(alternatives=OFFERED, component=component)
+        return Execution(reply, None, seen, "", Ledger(), 1.0, False)
+
+    def stop(self):
+        pass
+
+
+@pytest.fixture
+def search(monkeypatch, own_cache):
+    def run(failing, text="vllm serve m"):
+        monkeypatch.setenv(request.VARIABLE, request.Request(read_command([text])[0], {}, False).encode())
+        target = Target(
+            id="sim:h100", kind="sim", evidence="simulated", sm=90, stack=Stack(versions={"vllm": "0.35.0"})
+        )
+        engine = Engine(failing)
+        scheduler = Scheduler(Placement(target), engine, None)
+        check = scheduler.run_check(SERVE_CHECK, TRAITS[SERVE_CHECK], {})
+        target.trials = try_workarounds(scheduler, engine, TRAITS, 600)
+        [answer] = answers(records.run([target], [check]))
+        return answer, engine.started, sentence(answer, target)
+
+    return run
+
+
+def test_a_command_that_starts_is_tried_once(search):
+    answer, started, said = search(lambda command: None)
+    assert (answer.answer, answer.working_command, len(started)) == ("starts", None, 1)
+    assert said.startswith("YES: the command starts on sim:h100 (simulated, no GPU was measured).")
+
+
+def test_the_failing_kernels_back_ends_come_first(search):
+    answer, started, _ = search(lambda command: None if "marlin" in command else "MoE")
+    assert started[1:] == ["vllm serve m --moe-backend triton", "vllm serve m --moe-backend marlin"]
+    assert (answer.answer, answer.working_command) == ("fails", started[-1])
+
+
+def test_the_users_flag_that_chose_the_path_is_dropped_first(search):
+    answer, started, _ = search(
+        lambda command: "MoE" * ("cutlass" in command), "vllm serve m --moe-backend cutlass -O3"
+    )
+    assert (answer.working_command, len(started)) == ("vllm serve m -O3", 2)
+
+
+def test_a_second_fault_is_followed(search):
+    answer, _, _ = search(lambda line: "attention" * ("_ATTN" not in line) or "MoE" * ("moe-backend" not in line))
+    assert answer.working_command == "vllm serve m --attention-backend TRITON_ATTN --moe-backend triton"
+
+
+def test_eager_mode_comes_last_and_nothing_is_tried_twice(search):
+    answer, started, said = search(lambda command: "MoE")
+    assert (answer.working_command, started[-1]) == (None, "vllm serve m --enforce-eager")
+    assert len(set(started)) == len(started)
+    assert f"{len(started) - 1} changes did not help" in said
+
+
+def test_a_trial_that_could_not_be_judged_gives_no_command(search):
+    answer, _, said = search(lambda command: "MoE" if command == "vllm serve m" else "unknown")
+    assert answer.working_command is None
+    assert "could not be judged" in said
