@@ -19,7 +19,7 @@ from pytest_gpuconform.util.secrets import redact
 Kind = Literal["fault", "other-error", "harmless", "skip"]
 UNRECOGNISED = "unrecognised"
 
-_ASK_THE_INDEX = "Install the release that `gpuconform recommend` names."
+_ASK_THE_INDEX = "Install the release that `gpuconform recommend` names on that machine."
 _DROP_CHOICES = "Drop any flag or variable that chose the failing path."
 _DEFAULT_PTXAS = "/usr/local/cuda/bin/ptxas"
 # The first CUDA release that compiles for each capability, under today's name for it.
@@ -119,7 +119,8 @@ def _advice(code: str, facts: Facts | None, with_release: bool = True) -> Iterat
         elif step.drop:
             found = [way for each in step.drop for way in _drops(each, facts)] if facts else [_Advice(_DROP_CHOICES)]
         elif step.release:
-            sentence = with_release and (releases.advice(code, facts) if facts else _ASK_THE_INDEX)
+            no_board = not facts or (known.in_log and not known.sm and _entry(code).kind == "fault")
+            sentence = with_release and (_ASK_THE_INDEX if no_board else releases.advice(code, known))
             found = [_Advice(sentence)] if sentence else []
         else:
             found = [_Advice(_filled(step.text, known))] if step.text else _spelled(step.switch, facts)

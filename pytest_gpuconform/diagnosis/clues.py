@@ -80,6 +80,7 @@ _SPARSE_MODEL = re.compile(r"deepseek.?v(?:3\.?2|4)|glm-?5|glmmoedsa", re.IGNORE
 _MLA_MODEL = re.compile(r"deepseek.?(?:v[23]|r1(?!.*(?:distill|qwen)))|kimi.?(?:k[23]|linear)|glm.?4\.7.flash", re.I)
 _MOE_MODEL = re.compile(r"moe|-a\d+(?:\.\d)?b|\dx\d+b|gpt-?oss|minimax|-\d+e\b", re.IGNORECASE)
 _GDN_MODEL = re.compile(r"qwen3(?:[._][5-9]|-?(?:coder-)?next)", re.IGNORECASE)
+_VISION_MODEL = re.compile(r"-vl\b|vision|-omni", re.IGNORECASE)
 _BLOCK_FP8_MODEL = re.compile(r"(?:^|/)(?:Qwen/Qwen3|zai-org/GLM-5)\S*-FP8\b", re.IGNORECASE)
 _MOST_PROSE = 20_000
 
@@ -151,6 +152,7 @@ def facts_of(values: Mapping[str, str | None], start: Invocation, account: str) 
         torch=values["torch"],
         triton=values["triton"] or _triton_of(values),
         quantization=next(filter(None, quantizations), None) or ("MXFP4" if "gpt-oss" in model.lower() else None),
+        vision="encoder attention" in selected or None,
         mla=mla or None,
         sparse=sparse or None,
         wsl=bool(values["wsl"]) or None,
@@ -168,6 +170,7 @@ def _implied(model: str, start: Invocation) -> dict[str, str]:
     signs = {
         "MoE": _MOE_MODEL.search(model) or "--enable-expert-parallel" in start.flags,
         "GDN": _GDN_MODEL.search(model),
+        "encoder attention": _VISION_MODEL.search(model),
         "all-reduce": start.flags.get("--tensor-parallel-size", ["1"]) != ["1"],
         "KV transfer": "--kv-transfer-config" in start.flags,
         "speculation": any(name.startswith("--speculative") for name in start.flags),

@@ -64,17 +64,20 @@ def explain_log(chunks: Iterable[str]) -> Explanation:
     if endings.stall_in(found.tail, started=bool(found.started_at)):
         causes = [cause for cause in causes if not cause.hit.signature.in_prose]  # The log says where it hangs.
     unrecognised = None
+    next_steps: list[str] = []
     if error := _unexplained_error(found, causes):
         if _in_backend(error, facts):
             causes = [error, *(cause for cause in causes if cause.kind == "harmless")]
         else:
             unrecognised = f"line {error.hit.line_number}: {_quoted(error.hit.quote)}"
+            next_steps = fix_steps("backend-failure", error.fitted(facts))
     items = [_item(cause, facts) for cause in causes]
     if not unrecognised and all(item.kind == "harmless" for item in items):
         if above := found.points_above:
             unrecognised = (
                 f"line {above.number}: {_quoted(above.text)} (the cause that it points to is not in this log)"
             )
+            next_steps = fix_steps(endings.NOT_SHOWN, facts)
         else:
             items = [*_ending(found, facts, bool(values["vllm"] and start.model)), *items]
     findings = [item for item in items if item.kind == "fault"]
@@ -84,7 +87,7 @@ def explain_log(chunks: Iterable[str]) -> Explanation:
         findings=findings,
         notes=[item for item in items if item.kind != "fault"],
         unrecognised=unrecognised,
-        next_steps=fix_steps("backend-failure", error.fitted(facts)) if error and unrecognised else [],
+        next_steps=next_steps,
         detected={name: _shown(value) for name in _DETECTED if (value := getattr(facts, name))}
         | ({"model": start.model} if start.model else {}),
         command=code and (_preflight(code, facts, start) or _command(code)),
@@ -114,9 +117,9 @@ def _in_backend(error: Cause, facts: Facts) -> bool:
 
 
 def _ending(found: Scan, facts: Facts, began: bool) -> Iterator[Item]:
-    """What a log without an error ends in: a stall, or a start that was not seen to finish."""
+    """What a log without an error ends in: a stall, a complaint, or a start that was not seen to finish."""
     last = endings.last_logged(found.tail)
-    stall = endings.stall_in(found.tail, started=bool(found.started_at))
+    stall = endings.stall_in(found.tail, started=bool(found.started_at)) or endings.complaint_in(found.tail)
     if not stall and began and last and not found.started_at:
         stall = endings.UNFINISHED, last
     if stall:

@@ -72,6 +72,7 @@ _WRITTEN = re.compile(
     r"^#{1,4} |^\[(?i:bug|bugfix|usage|installation|performance|issue)\]|^[-*] (?:[*`A-Za-z]|\d+ ?x)"
     r"|^\**(?:GPUs?|Machine|Hardware|Board|Model|Host|Environment|Setup|vLLM)\**:|\b(?:I|[Mm]y|[Oo]ur)\b"
     r"|\b(?:fails|crashes|dies|ends (?:in|with)|hangs?|deadlocks|freezes|stuck|gibberish|garbled|accuracy drops"
+    r"|produces|causes|causing"
     r"|getting|seeing|running|serving|[Ww]e (?:get|got|see|saw|run|use|noticed|hit))\b"
     r"|^(?:On|Running|Serving|Trying|After|When) "
 )
@@ -89,6 +90,8 @@ def read_lines(text: str, first_number: int) -> list[Line]:
         fenced ^= row.count("```") == 1
         for part in _unpacked(row):
             line = _classified(first_number + index, part, lines[-1] if lines else None, wrapped)
+            if has_fences and not fenced and part.startswith("# "):
+                line = line._replace(tone="plain")  # A heading, and no comment.
             if line.text:
                 after_log = lines and lines[-1].number == line.number - 1 and not lines[-1].prose
                 markdown = not fenced if has_fences else "`--" in part

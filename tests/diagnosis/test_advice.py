@@ -177,6 +177,11 @@ def test_a_finding_that_blames_the_build_names_a_release_that_has_the_code():
     assert "vllm==" not in explain(start(version="0.16.0"), "GPU 0: NVIDIA GB10", *compiled_there).findings[0].fix
 
 
+def test_without_a_board_the_user_is_sent_to_recommend():
+    assert "`gpuconform recommend`" in explain(NO_IMAGE).findings[0].fix
+    assert "`gpuconform recommend`" not in explain("GPU 0: NVIDIA GB10", NO_IMAGE).findings[0].fix
+
+
 def test_an_unknown_model_gets_the_first_release_that_registers_it():
     name = "Qwen3_5MoeForConditionalGeneration"
     first = [release.vllm for release in shipped_index().releases if name in release.architectures][-1]

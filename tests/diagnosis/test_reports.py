@@ -14,7 +14,7 @@ from pytest_gpuconform.diagnosis.catalogue import entries
 from pytest_gpuconform.diagnosis.decoding import text_chunks
 from pytest_gpuconform.diagnosis.explanation import explain_log
 from pytest_gpuconform.stack.serve.command import read_command
-from tests.diagnosis.logs import NO_IMAGE, PTXAS, codes, explain, logged, traceback
+from tests.diagnosis.logs import NO_IMAGE, PTXAS, SEE_ABOVE, codes, explain, logged, traceback
 
 FILL = "vllm/v1/attention/backends/flash_attn.py:forward:return output.fill_(0)"
 CRASH = "RuntimeError: CUDA error: an illegal memory access was encountered"
@@ -224,3 +224,21 @@ def test_a_report_as_an_editor_or_a_browser_saves_it(clean, saved):
     report = "My A100 runs vLLM 0.16.0 on aarch64." + fenced(logged("ERROR", *traceback(NO_IMAGE, FILL)))
     file = io.BufferedReader(io.BytesIO(report.replace(clean, saved).encode()))
     assert explain_log(text_chunks(file, "report")) == explain(report)
+
+
+def test_a_heading_is_prose_and_a_comment_in_a_fence_is_not():
+    assert codes("# Qwen answers in garbage", fenced("vllm serve a/b")) == ["silent-wrong-output"]
+    assert codes("My script:", fenced("# Avoids the illegal memory access", "vllm serve a/b")) == []
+
+
+def test_a_failure_without_its_error_has_a_next_step():
+    explanation = explain("My server crashes with MTP on.", fenced("vllm serve a/b"))
+    assert (explanation.findings, [note.code for note in explanation.notes]) == ([], ["error-not-shown"])
+    assert "--speculative-config" in explanation.notes[0].fix
+    assert explanation.command == "gpuconform preflight -- vllm serve a/b"
+    assert "whole output" in explain(SEE_ABOVE).next_steps[0]
+
+
+def test_wrong_answers_of_a_vision_model_make_its_encoder_a_suspect():
+    assert "TORCH_SDPA" in explain("I serve Qwen/Qwen3-VL-2B-Instruct and get gibberish.").findings[0].fix
+    assert "TORCH_SDPA" not in explain("I serve Qwen/Qwen3-4B and get gibberish.").findings[0].fix
