@@ -1,8 +1,9 @@
 """The speed and memory aims of a run, as ratios taken side by side.
 
-Usage: python -m benchmarks.run_speed [--old-python PYTHON]
+Usage: python -m benchmarks.run_speed [--old-python PYTHON] [--against CHECKOUT] [--only NAME] [--rounds N]
 
-Run it in an environment with vLLM. PYTHON holds vLLM 0.16.0, which has no code for a Thor.
+Run it in an environment with vLLM. PYTHON holds vLLM 0.16.0, which has no code for a Thor. CHECKOUT holds another
+version of this project, whose levels are timed in the same environment.
 """
 
 import argparse
@@ -134,16 +135,38 @@ def peak_memory(folder: Path) -> str:
     return f"standard without the engine peaks at {(parent + max(children)) / 2**20:.2f} GB on sim:h100 (aim: under 3)"
 
 
+def against_checkout(folder: Path, checkout: Path, level: str, aim: float) -> str:
+    command = conform(sys.executable, "--gpuconform-target=sim:h100", f"--gpuconform-level={level}")
+    ours, other = medians(
+        lambda: seconds_until(command, folder, {}),
+        lambda: seconds_until(command, folder, {"PYTHONPATH": str(checkout.absolute())}),
+    )
+    return f"{level} on sim:h100 {ours:.1f} s, that of {checkout} {other:.1f} s: {ours / other:.2f} times (aim: {aim})"
+
+
 def main() -> None:
+    global ROUNDS
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--old-python")
-    old_python = parser.parse_args().old_python
-    measures: list[Callable[[Path], str]] = [quick_against_import, entry_module, isolation, peak_memory]
-    if old_python:
-        measures.append(lambda folder: first_finding(folder, old_python))
-    for measure in measures:
+    parser.add_argument("--against", type=Path)
+    parser.add_argument("--only", action="append")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    given = parser.parse_args()
+    ROUNDS = given.rounds
+    measures: dict[str, Callable[[Path], str]] = {
+        "imports": quick_against_import,
+        "entry": entry_module,
+        "isolation": isolation,
+        "memory": peak_memory,
+    }
+    if given.old_python:
+        measures["finding"] = lambda folder: first_finding(folder, given.old_python)
+    if given.against:
+        measures["quick"] = lambda folder: against_checkout(folder, given.against, "quick", 1.1)
+        measures["standard"] = lambda folder: against_checkout(folder, given.against, "standard", 1.5)
+    for name in given.only or measures:
         with tempfile.TemporaryDirectory() as folder:
-            print(measure(Path(folder)), flush=True)
+            print(measures[name](Path(folder)), flush=True)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.detection.faults import DEVICE_ERRORS, Fault
 from benchmarks.detection.kernels import KERNELS, Kernel
-from benchmarks.detection.standins import served
+from benchmarks.detection.standins import experts, served
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.stack import attention_choices, environment, flashinfer, selection
 
@@ -28,6 +28,7 @@ class Injector:
         for name, kernel in KERNELS.items():
             setattr(kernel.module, kernel.attribute, self._replacement(name, kernel))
         served.install()
+        experts.install()
         Device.require = lambda *_: None
         Device.settle = lambda _: DEVICE_ERRORS.read()
         environment.import_stack = lambda **_: importlib.import_module("torch")

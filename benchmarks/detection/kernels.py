@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from benchmarks.detection import tolerances
-from benchmarks.detection.standins import attention, layers, moe, products, served
+from benchmarks.detection.standins import attention, experts, layers, moe, products, served
 from benchmarks.detection.tolerances import Tolerance
 from pytest_gpuconform.results.record import Stage
 from pytest_gpuconform.stack import attention as attention_adapter
-from pytest_gpuconform.stack import flashinfer, graphs, ops, quantize, scaled_mm, triton_launch
+from pytest_gpuconform.stack import flashinfer, fused_ops, graphs, ops, quantize, scaled_mm, triton_launch
 from pytest_gpuconform.stack import moe as moe_adapter
 from pytest_gpuconform.stack.engine import hybrid_layer
 
@@ -44,10 +44,15 @@ KERNELS = {
     "cache write": Kernel("ops", ops, "write_cache", layers.write_cache, tolerances.CACHE),
     "fp8 quant": Kernel("ops", quantize, "fp8", layers.quantize_fp8, tolerances.FP8_QUANTIZATION),
     "int8 quant": Kernel("ops", quantize, "int8", layers.quantize_int8, tolerances.INT8_QUANTIZATION),
+    "norm to fp8": Kernel("ops", fused_ops, "norm_to_fp8", layers.norm_to_fp8),
+    "silu to fp8": Kernel("ops", fused_ops, "silu_to_fp8", layers.silu_to_fp8),
+    "rare activation": Kernel("ops", ops, "activation", layers.activation),
+    "penalty": Kernel("ops", ops, "penalize_repeats", layers.penalize_repeats),
     "router": Kernel("ops", moe_adapter, "route", moe.route, tolerances.ROUTING),
     "experts": Kernel("ops", moe_adapter, "experts", moe.experts, tolerances.EXPERTS),
     "sampler": Kernel("ops", flashinfer, "sample", moe.sample),
     "scaled_mm": Kernel("scaled_mm", scaled_mm, "cutlass", products.cutlass, tolerances.SCALED_MM),
+    "expert layer": Kernel("scaled_mm", experts, "forward", experts.forward),
     "flash": Kernel(
         "attention", attention_adapter, "flash", lambda operands, _: attention.attend(operands), tolerances.ATTENTION
     ),
@@ -72,6 +77,8 @@ FUNCTIONS = {
         "fp8_cache_write",
     ),
     "test_04_ops_quantization.py": ("fp8", "int8"),
+    "test_04_ops_fused.py": ("norm_to_fp8", "silu_to_fp8"),
+    "test_04_ops_particular.py": ("activation", "repetition_penalty"),
     "test_04_ops_moe.py": ("moe_topk", "fused_moe"),
     "test_04_ops_flashinfer.py": ("default_sampler",),
     "test_05_scaled_mm.py": (
@@ -82,6 +89,7 @@ FUNCTIONS = {
         "fp8_blockwise_precision",
         "int8_precision",
     ),
+    "test_05_scaled_mm_moe.py": ("selected_moe",),
     "test_06_attention.py": ("flash_basic", "flash", "flash_window", "flash_sinks", "flash_fp8"),
     "test_06_attention_selected.py": ("selected_attention_with",),
     "test_06_attention_mla.py": ("selected_mla", "selected_sparse_mla"),

@@ -1,5 +1,6 @@
 """What a finding asks the index. A machine of None is the board's usual one. Unknown names are ignored."""
 
+import re
 from collections.abc import Iterable
 
 from packaging.version import InvalidVersion
@@ -43,6 +44,12 @@ def sentence(
     driver = f" with {driver_text(least)} or later" if least and not (found.best and driver_cuda) else ""
     install = "" if choice.vllm == installed else f": `{choice.install}`"
     return f"The {found.platform} wheel of vLLM {choice.vllm} shows no gap for this on sm_{sm}{driver}{install}."
+
+
+def sentence_in(fix: str) -> str | None:
+    """The part of a finding's fix that `sentence` wrote."""
+    found = re.search(r"The \w+ wheel of vLLM \S+ shows no gap .*?\.(?= [A-Z]|$)", fix)
+    return found[0] if found else None
 
 
 def lacking(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pytest_gpuconform.index import advice
 from pytest_gpuconform.reports import machine
 from pytest_gpuconform.reports.terminal import Page
 from pytest_gpuconform.reports.wording import Entry, Section, at_most
@@ -75,5 +76,7 @@ def _entries(answer: Answer) -> Iterator[Entry]:
         if answer.cost:
             yield Entry("Cost", answer.cost)
         yield Entry("Run", answer.working_command, verbatim=True)
+        if release := answer.finding and advice.sentence_in(answer.finding.fix):
+            yield Entry("Or", f"{release} That is static evidence; no trial ran it.")
     elif answer.finding:
         yield Entry("Next", answer.finding.fix)

@@ -4,6 +4,8 @@ import pytest
 
 from pytest_gpuconform.marks import engine_check
 from pytest_gpuconform.models import tiny
+from pytest_gpuconform.results import result_file
+from pytest_gpuconform.verdict.answer import answers
 from tests.rehearsal import sample
 from tests.rehearsal.exceptions import why_left_out
 from tests.rehearsal.runs import SUITE, endings, rehearse, small_model, troubles
@@ -72,6 +74,20 @@ def test_server(tmp_path, check):
 @pytest.mark.parametrize("check", MODEL_ENGINES)
 def test_model(tmp_path, model, check):
     expect_passes(rehearse(tmp_path, *SUITE, f"--gpuconform-model={model}", check, env=FORK), [check])
+
+
+@pytest.mark.parametrize(
+    ("refuse", "answer", "working"),
+    [("nothing", "starts", None), ("flash_fwd", "fails", "--attention-backend TRITON_ATTN")],
+)
+def test_preflight(tmp_path, refuse, answer, working):
+    command = f"vllm serve {small_model(tmp_path)} --max-model-len 128 --max-num-seqs 2 --max-num-batched-tokens 128"
+    command += " --gpu-memory-utilization 0.5"
+    options = "--level=quick", "--trial-budget=1800"
+    run = rehearse(tmp_path, "gpuconform", "preflight", *options, "--", command, env=FORK, refuse=refuse, memory=2)
+    [found] = answers(result_file.load(tmp_path / "gpuconform-report"))
+    assert (found.answer, found.working_command) == (answer, working and f"{command} {working}"), run.output
+    assert working or len(run.checks("test_command_starts")[0]["measurements"]) > 3
 
 
 def test_older_release(tmp_path):

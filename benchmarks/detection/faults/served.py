@@ -1,4 +1,4 @@
-"""Faults of whole layers: attention over an FP8 cache, MLA, Mamba-2 and gated delta."""
+"""Faults of whole layers: experts, attention over an FP8 cache, MLA, Mamba-2 and gated delta."""
 
 from benchmarks.detection.faults.parts import Fault, after, fields, flip_bit, when
 
@@ -20,8 +20,24 @@ _OF_BOTH = {
     "5% too large": after(lambda out: out * 1.05),
     "one element's exponent flipped": flip_bit(14),
 }
+_OF_EXPERTS = {
+    "one token gets a wrong expert": "wrong expert",
+    "expert ids wrap at 64": "ids wrap",
+    "one share of one token lost": "lost share",
+    "weight scales left out": "scales",
+    "the first weight scale used for all": "one scale",
+    "gate and up swapped": "swapped",
+    "biases left out": "biases",
+    "clamp left out": "clamp",
+    "router's bias ignored": "router bias",
+    "router's bias kept in the weights": "biased shares",
+    "groups ignored": "groups",
+    "weights not renormalized": "sum",
+    "scaling factor left out": "factor",
+}
 
 FAULTS = [
+    *(Fault("expert layer", what, _flawed(flaw)) for what, flaw in _OF_EXPERTS.items()),
     Fault("served attention", "FP8 key scale left out", fields(k_descale=lambda _: None)),
     Fault("served attention", "FP8 value scale left out", fields(v_descale=lambda _: None)),
     Fault("served attention", "sinks left out", fields(sinks=lambda _: None)),

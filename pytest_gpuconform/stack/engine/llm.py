@@ -97,6 +97,8 @@ def run_model(device: Device, mode: Mode) -> None:
 
 @contextlib.contextmanager
 def _started(device: Device, folder: Path, mode: Mode, **settings: Any) -> Iterator[Any]:
+    if not device.computes:
+        virtual.inspect_models_in_this_process()
     settings = (
         {"skip_tokenizer_init": True, "worker_cls": plan.WORKER_CLASS} | settings | arguments.for_mode(device, mode)
     )

@@ -29,6 +29,12 @@ def hide_flashinfer_moe() -> None:
             setattr(probes, name, lambda: False)
 
 
+def inspect_models_in_this_process() -> None:
+    """vLLM spends a second import of itself to keep CUDA out of a process that forks. This one does not fork."""
+    if registry := probing.find_optional("vllm.model_executor.models.registry"):
+        registry._run_in_subprocess = lambda inspect: inspect()
+
+
 def sizes_from_the_host(device: Device) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if device.computes else small_ops_on_the_host()
 

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from pytest_gpuconform.deferred import torch
-from pytest_gpuconform.stack.probing import find
+from pytest_gpuconform.stack.probing import find, find_optional
 
 _PLAIN_COLLECTIVES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -33,3 +33,6 @@ def pose_the_other_ranks(arguments: Any) -> None:
     plain = find(f"{_COMMUNICATORS}.base_device_communicator:DeviceCommunicatorBase")
     cuda = find(f"{_COMMUNICATORS}.cuda_communicator:CudaCommunicator")
     cuda.reduce_scatter, cuda.all_gather = plain.reduce_scatter, plain.all_gather
+    if fabric := find_optional(f"{_COMMUNICATORS}.nvlink_fabric"):  # Symmetric memory needs the other ranks' handles.
+        fabric.in_the_same_node_as = lambda *_, **__: [False]
+        fabric.has_cross_node_nvlink = lambda *_: False

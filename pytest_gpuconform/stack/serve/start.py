@@ -30,6 +30,7 @@ def start(device: Device, request: Request) -> Started:
     if not device.computes:
         hiding.hide_flashinfer(device, request.command)
         device.leave_out("computed results, cuBLAS and DeepGEMM's warm-up")
+        virtual.inspect_models_in_this_process()
         if device.target.integrated:
             hiding.pose_unified_memory()
     settled = settings.settle(device, request, parsing.parse(device, request.command))
