@@ -28,7 +28,7 @@ REASONS = {
     "fp4|mxfp|sm100|_qutlass|nvfp|sm120": "for Blackwell",
     "deepseek_v4|dsv4|minimax|kimi|kda|mhc|engram|qsa|hc_|glm": "for one family of models",
     "lora": "for LoRA",
-    "awq_|gptq_gemm|gptq_shuffle|allspark|ggml|w4a8|int4b|wna16|hadacore|permute_cols": "for a format or back end not checked",
+    "awq_|gptq_gemm|gptq_shuffle|allspark|ggml|w4a8|int4b|wna16|hadacore|permute_cols": "for another format",
     "swap_blocks|copy_blocks|convert_fp8|hisparse|offload": "moves caches between devices",
     "": "on no path that vLLM takes in these checks",
 }
@@ -77,7 +77,7 @@ def main() -> int:
     notes.mkdir(parents=True, exist_ok=True)
     for stale in notes.iterdir():
         stale.unlink()
-    run = ["run", "--level=full", f"--target=sim:{given.board}", f"--out={given.out}", "-pbenchmarks.op_coverage"]
+    run = ["run", "--level=full", f"--target=sim:{given.board}", f"--out={given.out}", "-p", __spec__.name]
     env = os.environ | {VARIABLE: str(notes), "PYTHONPATH": str(Path(__file__).parents[1])}
     began = time.perf_counter()
     subprocess.run([sys.executable, "-m", "pytest_gpuconform", *run, "--trial-budget=0", *options], env=env)

@@ -23,6 +23,7 @@ _STEERING = {
     "encoder attention": ("mm-encoder",),
     "MoE": ("moe", "all2all", "expert-parallel", "eplb"),
     "GDN": ("gdn", "mamba", "speculative"),
+    "KDA": ("kda", "mamba", "speculative"),
     "linear": ("linear-backend", "gemm", "disabled-kernels", "marlin"),
     "DeepGEMM": ("linear-backend", "moe-backend", "deep-gemm"),
     "all-reduce": ("allreduce", "all-reduce", "alloc-conf", "nccl"),

@@ -10,7 +10,7 @@ EXAMPLE = ROOT / "docs/examples/acme"
 
 def test_the_docs_show_the_example_as_it_is():
     files = [path.read_text() for path in EXAMPLE.rglob("*") if path.suffix in (".py", ".toml")]
-    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/reference/extending.md").read_text(), re.DOTALL)
     assert [any(block in text for text in files) for block in blocks] == [True] * 3
 
 
