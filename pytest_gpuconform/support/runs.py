@@ -7,7 +7,7 @@ from packaging.version import InvalidVersion, Version
 
 from pytest_gpuconform.boards import parse_version
 from pytest_gpuconform.errors import InputError
-from pytest_gpuconform.index.facts import MACHINES, TRITON, Index, Run, Tally
+from pytest_gpuconform.index.facts import MACHINES, TRITON, Index, Release, Run, Tally
 from pytest_gpuconform.results import result_file
 from pytest_gpuconform.results.queries import checks_by_target, code_of, grouped, is_real_gpu, short_name
 from pytest_gpuconform.results.record import NO_FAULT, Check, Target
@@ -43,15 +43,21 @@ def read_runs(paths: Iterable[object], left_out: Callable[[str], None]) -> Itera
             yield Placed(version, platform, run, target)
 
 
-def record(index: Index, placed: Placed) -> None:
-    """Replaces an earlier run on the same board and driver. The index takes only what anyone can repeat."""
-    release, run, stack = index.release(placed.vllm), placed.run, placed.target.stack
+def release_of(index: Index, placed: Placed) -> Release:
+    """The release whose wheels this run used. An image, or another torch, holds other code."""
+    release, stack = index.release(placed.vllm), placed.target.stack
     build = release.builds.get(placed.platform) if release else None
     torch = stack.versions.get("torch", "").partition("+")[0]
-    if run.evidence != "simulated" or build is None or torch != build.torch or stack.image:
-        raise InputError(
-            f"{placed.target.id}: not a virtual board with a release of the index and the torch that it pins"
-        )
+    if release is None or build is None or torch != build.torch or stack.image:
+        raise InputError(f"{placed.target.id}: not the wheel of a release in the index, with the torch that it pins")
+    return release
+
+
+def record(index: Index, placed: Placed) -> None:
+    """Replaces an earlier run on the same board and driver. The index takes only what anyone can repeat."""
+    build, run = release_of(index, placed).builds[placed.platform], placed.run
+    if run.evidence != "simulated":
+        raise InputError(f"{placed.target.id}: not a virtual board")
     build.runs = [*(old for old in build.runs if (old.sm, old.driver_cuda) != (run.sm, run.driver_cuda)), run]
 
 

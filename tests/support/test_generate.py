@@ -168,8 +168,8 @@ def test_only_simulated_runs_of_the_published_stack_are_recorded(published, tmp_
     record(index, simulated)
     record(index, simulated)
     assert index.releases[0].builds["x86_64"].runs == [simulated.run]
-    for other in others:
-        with pytest.raises(InputError, match="not a virtual board with a release of the index"):
+    for other, cause in zip(others, ("not a virtual board", "not the wheel of a release"), strict=True):
+        with pytest.raises(InputError, match=cause):
             record(index, other)
 
 
