@@ -1,11 +1,13 @@
 """gpuconform recommend"""
 
 import os
+import re
 import shlex
 from datetime import date
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from pytest_gpuconform.boards import board_for, parse_board, parse_version
 from pytest_gpuconform.cli import output
@@ -13,7 +15,7 @@ from pytest_gpuconform.environments import machines
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.index.answers import Machine
 from pytest_gpuconform.index.facts import MACHINES, shipped_index
-from pytest_gpuconform.index.recommendation import Recommendation, recommend, usual_platform
+from pytest_gpuconform.index.recommendation import ON_GRACE, Recommendation, recommend, usual_platform
 from pytest_gpuconform.reports import recommend as report
 from pytest_gpuconform.results.record import MODEL_FEATURES
 from pytest_gpuconform.support.workloads import workload_of
@@ -22,7 +24,7 @@ _SMALL_MODEL = "Qwen/Qwen3-0.6B"
 
 
 @click.command(short_help="Name the newest vLLM release that has no gap on a board.")
-@click.option("--board", metavar="BOARD[@CUDA]", help="As gb10 or gb10@580. Default: this machine's GPU and driver.")
+@click.option("--board", metavar="BOARD[@DRIVER]", help="As gb10 or gb10@580. Default: this machine's GPU and driver.")
 @click.option("--platform", "host", metavar="ARCH", help="x86_64 or aarch64. Default: the board's own, or this host's.")
 @click.option("--model", metavar="M", help="A folder, config.json or hub name, whose features are then asked for.")
 @click.option("--feature", "features", multiple=True, metavar="F", help=f"Repeatable: {', '.join(MODEL_FEATURES)}.")
@@ -37,16 +39,20 @@ def command(board: str | None, host: str | None, model: str | None, features: tu
     found = recommend(shipped_index(), machine, workload)
     found.command = _preflight(found, model, is_here=board is None and machine.platform == machines.HOST)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(found)))
+        click.echo(msgspec.json.format(msgspec.json.encode(found)).decode())
     else:
         click.echo(report.terminal(found, machine.board, date.today(), width=output.width(), colour=output.colour()))
     return 0 if found.best else 1
 
 
 def _named_machine(spec: str, host: str | None) -> Machine:
-    board, driver = parse_board(spec.strip().lower().removeprefix("sim:"))
+    spec = spec.strip().lower().removeprefix("sim:")
+    board, driver = parse_board(spec)
     usual = machines.HOST if machines.HOST in (board.hosts or MACHINES) else usual_platform(board)
-    return Machine(board, machines.parse(host) or usual, driver)
+    name = re.sub(r"[^a-z0-9]", "", spec.partition("@")[0])
+    if name in board.aliases:
+        board = replace(board, title=f"{name}, judged as {board.title}")
+    return Machine(board, machines.parse(host) or ("aarch64" if name in ON_GRACE else usual), driver)
 
 
 def _this_machine(host: str | None) -> Machine:
@@ -56,7 +62,8 @@ def _this_machine(host: str | None) -> Machine:
     survey = survey_host()
     if not (sm := next(filter(None, [*(gpu.sm for gpu in survey.cuda), *(gpu.sm for gpu in survey.nvml)]), None)):
         raise InputError("this machine shows no NVIDIA GPU: name one, as in --board h100 or --board gb10@580")
-    return Machine(board_for(sm), machines.parse(host) or machines.HOST, parse_version(survey.driver_cuda))
+    board = replace(board_for(sm), title="This machine's GPU")  # A profile stands for every GPU of its capability.
+    return Machine(board, machines.parse(host) or machines.HOST, parse_version(survey.driver_cuda))
 
 
 def _preflight(found: Recommendation, model: str | None, *, is_here: bool) -> str | None:

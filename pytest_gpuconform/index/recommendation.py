@@ -8,6 +8,8 @@ from pytest_gpuconform.boards import Board, Version, oldest_cuda, parse_version,
 from pytest_gpuconform.index.answers import Answer, Coverage, Machine, Workload
 from pytest_gpuconform.index.facts import MACHINES, Index, Release
 
+ON_GRACE = ("gh200", "gb200", "gb300")  # Aliases that name a GPU together with its Arm CPU.
+
 
 class Choice(Struct, kw_only=True):
     vllm: str

@@ -12,7 +12,7 @@ LEGEND = {
     "jit X.Y": "PTX only, which needs a driver for CUDA X.Y",
     "uncertain": "only a launch can tell",
     "missing": "no code that loads",
-    "-": "unsupported: the hardware lacks the feature",
+    "-": "unsupported: the hardware lacks the feature, or the release has no such kernel",
     "n/m": "n of m have code that loads; the rest are often meant for other GPUs",
 }
 LEGEND_LINE = "; ".join(f"{word} = {meaning}" for word, meaning in LEGEND.items()) + "."

@@ -34,7 +34,8 @@ def terminal(found: Recommendation, board: Board, today: date, *, width: int = 8
     if older := [answer for _, answers in blocks[shown:] for answer in answers]:
         page.gap()
         with_gaps = sum(bool(each.gaps) for each in older)
-        page.paragraph(f"{span([each.vllm for each in older])}: {with_gaps} of {len(older)} have gaps; see --json")
+        status = {0: "no gap found", len(older): "gaps"}.get(with_gaps, f"gaps in {with_gaps} of {len(older)}")
+        page.paragraph(f"{span([each.vllm for each in older])}: {status}; see --json")
     page.gap()
     _conclude(page, found)
     return str(page)
@@ -68,7 +69,8 @@ def _question(found: Recommendation, board: Board) -> str:
     cuda = parse_version(found.driver_cuda)
     model = found.architectures[0] if found.architectures else "a model" if found.features else "a 16-bit dense model"
     features = f" with {listed(found.features, len(found.features))}" if found.features else ""
-    machine = f"{board.title} (sm_{board.sm}), {found.platform} wheels, {driver_text(cuda) if cuda else 'any driver'}"
+    gpu = board.title if board.title == f"sm_{board.sm}" else f"{board.title} (sm_{board.sm})"
+    machine = f"{gpu}, {found.platform} wheels, {driver_text(cuda) if cuda else 'any driver'}"
     foreign = board.hosts and found.platform not in board.hosts
     return f"{machine}; {model}{features}." + (f" This board runs {board.hosts[0]} wheels." if foreign else "")
 
@@ -117,17 +119,25 @@ def _evidence(answers: list[Answer]) -> list[str]:
     return [f"Also seen on a virtual board with {listed(simulated)}"] if simulated else []
 
 
+def _basis(answer: Answer) -> str:
+    """The last sentence is the one that people read, so it says what was left out."""
+    doubts = {"not read": answer.unread, "uncertain": answer.uncertain}
+    return "; ".join([answer.evidence, *(f"{listed(names)} {word}" for word, names in doubts.items() if names)])
+
+
 def _conclude(page: Page, found: Recommendation) -> None:
     best, upgrade = found.best, found.with_newer_driver
     if not (choice := best or upgrade):
         page.paragraph("Every release in the index has a gap here, whatever the driver.", "failed", rest="")
         return
     answer = next(each for each in found.releases if each.vllm == choice.vllm)
-    page.paragraph(f"Not judged: {listed(answer.not_judged, 9)}. To see whether your model starts:", rest="")
+    own_model = "" if found.architectures else ", put it into this command"
+    page.paragraph(f"Not judged: {listed(answer.not_judged, 9)}. To see whether your model starts{own_model}:", rest="")
     page.lines.append(f"  {found.command}")
     page.gap()
     if upgrade and upgrade.min_cuda:
         enough = f"With {needs_driver(upgrade.min_cuda)}, vLLM {upgrade.vllm} shows no gap"
+        enough += "" if best else f" ({_basis(answer)})"
         compat = "On data-centre GPUs and Jetsons, NVIDIA's cuda-compat package can stand in for a newer driver."
         if not best:
             page.paragraph(f"Every release in the index has a gap with this driver. {compat}", "failed", rest="")
@@ -136,6 +146,6 @@ def _conclude(page: Page, found: Recommendation) -> None:
         driver = f", {needs_driver(best.min_cuda)}" if best.min_cuda and not found.driver_cuda else ""
         python = f"Python {','.join(sorted(best.requires_python.split(','), reverse=True)) or 3}{driver}"
         page.paragraph(
-            f"Newest with no gap found ({answer.evidence}): vLLM {best.vllm}, for {python}:", "title", rest=""
+            f"Newest with no gap found ({_basis(answer)}): vLLM {best.vllm}, for {python}:", "title", rest=""
         )
     page.lines.append(f"  {choice.install}")

@@ -15,6 +15,7 @@ from pytest_gpuconform.util.text import one_line
 _OF_KIND = {"fp8": "fp8", "fp8_block": "fp8-block", "int8": "int8", "nvfp4": "nvfp4"}
 _OF_ALGORITHM = {"NVFP4": "nvfp4", "MXFP4": "mxfp4", "FP8_PB": "fp8-block", "FP8": "fp8", "INT8": "int8", "AWQ": "awq"}
 _MODELOPT_METHODS = {"MIXED": "modelopt_mixed", "NVFP4": "modelopt_fp4", "MXFP8": "modelopt_mxfp8"}
+_SPARSE_MLA = "sparse-mla"
 _RECURRENT = re.compile(r"mamba|linear_(?:attn|attention|conv)|hybrid_override|^ssm_|^conv$")
 
 
@@ -38,6 +39,7 @@ def workload_of(model: str | None, named: Iterable[str] = ()) -> Workload:
     present = {
         "moe": described.experts is not None,
         "mla": text.key_of("kv_lora_rank", "q_lora_rank") is not None,
+        _SPARSE_MLA: text.key_of("index_topk") is not None,
         "hybrid": _is_hybrid(text),
         "vision": config.key_of("vision_config") is not None,
     }
@@ -77,4 +79,4 @@ def _is_hybrid(text: Section) -> bool:
 
 
 def _in_order(features: list[str]) -> tuple[str, ...]:
-    return tuple(feature for feature in MODEL_FEATURES if feature in features)
+    return tuple(feature for feature in (*MODEL_FEATURES, _SPARSE_MLA) if feature in features)

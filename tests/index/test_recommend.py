@@ -4,7 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
+from pytest_gpuconform.boards import parse_board, profiles
 from pytest_gpuconform.cli import main
 from pytest_gpuconform.index.facts import shipped_index
 from pytest_gpuconform.targets import survey
@@ -66,6 +68,8 @@ def test_where_pip_would_bring_a_cpu_torch_the_line_does_not(recommend):
     _, found = recommend("--board", "orin@12.6")
     assert found["best"]["install"] == "uv pip install vllm==0.19.1 --torch-backend=cu129"
     assert (release(found, "0.19.1")["unread"], release(found, "0.19.1")["uncertain"]) == (["torch"], ["fa2_fwd"])
+    text = " ".join(recommend("--board", "orin@12.6", as_json=False)[1].split())
+    assert "(static; torch not read; fa2_fwd uncertain): vLLM 0.19.1" in text
 
 
 def test_each_answer_keeps_its_evidence(recommend):
@@ -115,6 +119,29 @@ def test_this_machine_is_the_default(recommend, monkeypatch):
     assert "sim:" not in found["command"]
     monkeypatch.setattr(survey, "survey_host", survey.Survey)
     assert recommend()[1].startswith("gpuconform: this machine shows no NVIDIA GPU")
+
+
+def test_sparse_mla_has_no_back_end_on_ampere(recommend, tmp_path):
+    sparse = model(tmp_path, kv_lora_rank=64, index_topk=2048)
+    status, found = recommend("--board", "a100", "--model", sparse)
+    assert (status, found["releases"][0]["gaps"][0]["needed_by"]) == (1, "sparse-mla")
+    status, found = recommend("--board", "h100", "--model", sparse)
+    assert (status, "sparse MLA" in found["releases"][0]["not_judged"]) == (0, True)
+
+
+def test_a_superchip_has_its_own_host(recommend):
+    assert recommend("--board", "GH-200@580")[1]["platform"] == "aarch64"
+    assert recommend("--board", "gb200", "--platform", "x86_64")[1]["platform"] == "x86_64"
+    assert recommend("--board", "gb300", as_json=False)[1].startswith("gb300, judged as ")
+
+
+def test_a_vendors_profile_gets_an_answer(recommend, monkeypatch):
+    board = replace(parse_board("a10")[0], name="acme", sm=88, hosts=("aarch64",), aliases=())
+    boards = (*profiles.named_boards(), board)
+    monkeypatch.setattr(profiles, "named_boards", lambda: boards)
+    _, found = recommend("--board", "acme")
+    assert (found["board"], found["platform"]) == ("acme", "aarch64")
+    assert "rms_norm" in [gap["family"] for gap in release(found, "0.16.0")["gaps"]]
 
 
 def test_a_capability_without_a_profile_gets_an_answer(recommend):
