@@ -11,7 +11,7 @@ from pytest_gpuconform.results.queries import grouped
 
 class Comparison(NamedTuple):
     subject: str  # A family, or the features of checks that name none.
-    index: str
+    wheels: str
     run: str
     agrees: bool
     explanation: str = ""  # Why the wheels alone could not have said what the run found.
@@ -40,8 +40,8 @@ def _by_family(coverage: Coverage, family: str, failure: str) -> Comparison:
         explanation = _excuse(coverage)
     elif verdict.verdict == "unsupported":
         explanation = "the index does not judge code that vLLM has no use for on this GPU"
-    index = f"{verdict.verdict}, {verdict.reason}"
-    return Comparison(family, index, failure or "launched", lacks(verdict) == bool(failure), explanation)
+    wheels = f"{verdict.verdict}, {verdict.reason}"
+    return Comparison(family, wheels, failure or "launched", lacks(verdict) == bool(failure), explanation)
 
 
 def _by_features(coverage: Coverage, tally: Tally) -> Comparison:

@@ -10,7 +10,7 @@ from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.index.facts import MACHINES, TRITON, Index, Release, Run, Tally
 from pytest_gpuconform.results import result_file
 from pytest_gpuconform.results.queries import checks_by_target, code_of, grouped, is_real_gpu, short_name
-from pytest_gpuconform.results.record import NO_FAULT, Check, Target
+from pytest_gpuconform.results.record import ENGINE_STAGES, NO_FAULT, Check, Target
 from pytest_gpuconform.util.text import one_line
 
 
@@ -40,6 +40,9 @@ def read_runs(paths: Iterable[object], left_out: Callable[[str], None]) -> Itera
                 level=target.scope.level,
                 tallies=_tallies(target, by_target[target.id]),
             )
+            if not any(tally.launched or tally.failure for tally in run.tallies):
+                left_out(f"left out {target.id} of {path}: it was narrowed or cut short, and no kernel check failed")
+                continue
             yield Placed(version, platform, run, target)
 
 
@@ -74,7 +77,9 @@ def _tallies(target: Target, checks: list[Check]) -> list[Tally]:
         return family, tuple(check.features), check.affects is not None
 
     is_whole = target.scope.complete and not target.scope.filters and len(checks) >= target.scope.planned
-    ran = (check for check in checks if check.failed or check.outcome in NO_FAULT)
+    ran = [check for check in checks if check.failed or check.outcome in NO_FAULT]
+    if target.scope.serve or target.scope.model:  # One model or flag that fails says nothing of every other.
+        ran = [check for check in ran if check.stage not in ENGINE_STAGES]
     tallies = []
     for (family, features, optional), alike in grouped(ran, subject).items():
         first = next((check for check in alike if check.failed), None)

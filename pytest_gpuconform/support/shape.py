@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from pytest_gpuconform.boards import Board
+from pytest_gpuconform.index.recommendation import ON_GRACE
 
 Status = Literal["no-gap-found", "gaps", "not-offered"]  # The last: vLLM offers nothing for it on this GPU.
 
@@ -80,6 +81,7 @@ class Table(Struct, kw_only=True):
     not_in_index: list[str]
     certain_from_cuda: str = "13.2"
     boards: list[Board]
+    arm_aliases: tuple[str, ...] = ON_GRACE
     drivers: dict[str, int]  # The driver branch of each CUDA release.
     rows: tuple[Row, ...] = ROWS
     releases: list[str]  # Newest first.

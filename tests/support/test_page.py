@@ -12,6 +12,7 @@ from pytest_gpuconform.index.facts import shipped_index
 from pytest_gpuconform.index.recommendation import recommend
 from pytest_gpuconform.results import result_file
 from pytest_gpuconform.results.record import Finding
+from pytest_gpuconform.support.runs import read_runs
 from tests.reports import browser
 from tests.results import records
 
@@ -37,6 +38,9 @@ for (const spec of MACHINES) {
     seen.clear[`${spec} ${row}`] = data.releases.filter(isClear);
   }
 }
+
+go("board=gh200&driver=r580");
+seen.superchip = ["host", "driver"].map((id) => document.getElementById(id).value);
 
 go("board=DGX-Spark");
 const number = spotOf("dense:0.35.0").querySelector("sup").textContent;
@@ -130,6 +134,15 @@ def test_markdown_gives_ranges_drivers_and_runs(site):
     assert "0.30.0, standard level, CUDA 13.0 driver: passed for 16-bit dense" in sections["NVIDIA L4 (sm_89), x86_64"]
 
 
+def test_a_users_command_that_fails_is_no_gap_of_the_release(tmp_path):
+    target = on(records.sim("l4"), "0.31.0", serve="vllm serve m --no-such-flag", filters=["the preflight"])
+    failed = records.check(target, "suites/test_09_startup_serve.py::test_command_starts", "failed", stage="startup")
+    result_file.save(records.run([target], [*default_path(target)[:1], failed]), tmp_path / "results.json")
+    said = []
+    assert list(read_runs([tmp_path], said.append)) == []
+    assert "no kernel check failed" in said[0]
+
+
 def test_a_bad_result_file_writes_nothing(tmp_path, capsys):
     (tmp_path / "results.json").write_text("{")
     assert main(["support", str(tmp_path), "--out", str(tmp_path / "out")]) == 2
@@ -147,6 +160,7 @@ def test_the_page_and_recommend_agree(seen, spec):
 
 def test_conditions_and_the_choice_in_the_url(seen):
     assert (seen["condition"], seen["hosts"]) == ("Driver 595 (CUDA 13.2) or later.", ["aarch64"])
+    assert seen["superchip"] == ["aarch64", "13.0"]
     assert seen["oldDriver"] == [
         "gap static: driver",
         "pip install vllm==0.34.0",

@@ -16,9 +16,11 @@ function choiceOf(asked) {
   const named = data.boards.find((each) => [each.name, `sm${each.sm}`, ...each.aliases].some((alias) => plain(alias) === name));
   const board = named ?? data.boards.find((each) => each.name === "h100");
   const sheets = data.sheets.filter((each) => each.board === board.name);
-  const sheet = sheets.find((each) => each.platform === asked.host) ?? sheets[0];
+  const host = asked.host ?? (data.arm_aliases.includes(name) && "aarch64");
+  const sheet = sheets.find((each) => each.platform === host) ?? sheets[0];
   const known = Object.keys(data.drivers);
-  const driver = known.find((cuda) => cuda === asked.driver) ?? known.findLast((cuda) => data.drivers[cuda] <= parseInt(asked.driver));
+  const branch = parseInt(asked.driver?.replace(/^r/i, ""));
+  const driver = known.find((cuda) => cuda === asked.driver) ?? known.findLast((cuda) => data.drivers[cuda] <= branch);
   return { board, sheets, sheet, driver: driver ?? "", q: asked.q ?? "", cell: asked.cell ?? "" };
 }
 
@@ -33,13 +35,15 @@ function fill(id, options, value) {
   byId(id).value = value;
 }
 
+const withHost = (alias) => (data.arm_aliases.includes(alias) ? `${alias} (aarch64)` : alias);
+
 function draw() {
   const { board, sheets, sheet, driver, q } = choice;
   fill("board", data.boards.map((each) => [each.name, `${each.title.replace(/^NVIDIA (GeForce )?/, "")} (sm_${each.sm})`]), board.name);
   fill("host", sheets.map((each) => [each.platform, each.platform]), sheet.platform);
   fill("driver", [["", "Any"], ...Object.keys(data.drivers).reverse().map((cuda) => [cuda, driverName(cuda)])], driver);
   if (byId("q").value !== q) byId("q").value = q;
-  byId("aliases").textContent = board.aliases.length ? `The same for ${board.aliases.join(", ")}.` : "";
+  byId("aliases").textContent = board.aliases.length ? `The same for ${board.aliases.map(withHost).join(", ")}.` : "";
 
   const rows = rowsFor(sheet, q);
   const columns = columnsFor(rows, driver);
@@ -121,6 +125,7 @@ function openEvidence(row, column, button) {
   remember();
   moveTo(button);
   dialog.showModal();
+  dialog.querySelector("details[open]").scrollIntoView({ block: "nearest" });
 }
 
 // One stop for Tab in the whole table; the arrows move within it.
