@@ -15,13 +15,23 @@ from pytest_gpuconform.diagnosis.facts import Facts
 from pytest_gpuconform.diagnosis.switches import Switch, load_data, routes, spellings
 from pytest_gpuconform.results.record import ENGINE_STAGES, Finding, Level, Stage
 from pytest_gpuconform.util.secrets import redact
+from pytest_gpuconform.util.text import printable
 
 Kind = Literal["fault", "other-error", "harmless", "skip"]
 UNRECOGNISED = "unrecognised"
 
 _ASK_THE_INDEX = "Install the release that `gpuconform recommend` names on that machine."
+_MIXED_GPUS = (
+    "This machine has GPUs of several models, and vLLM picks its kernels for one of them: "
+    "set CUDA_DEVICE_ORDER=PCI_BUS_ID, and list GPUs of one model in CUDA_VISIBLE_DEVICES."
+)
 _DROP_CHOICES = "Drop any flag or variable that chose the failing path."
+_CHANGE_RELEASE = (
+    "Try the newest release, where such faults are often mended; if this began with an upgrade, roll back. "
+    "If every release fails, report it."
+)
 _DEFAULT_PTXAS = "/usr/local/cuda/bin/ptxas"
+_TWO_WAYS = ("attention", "MoE")  # Which of their backends a model takes is seldom known.
 # The first CUDA release that compiles for each capability, under today's name for it.
 _FIRST_CUDA = {89: "11.8", 90: "11.8", 100: "12.8", 103: "12.9", 107: "13.4", 110: "13.0", 120: "12.8", 121: "12.9"}
 
@@ -51,6 +61,7 @@ class Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     delayed: bool = False
     passing: bool = False
     virtual: bool = False
+    comes_and_goes: bool = False
 
 
 class _Advice(NamedTuple):
@@ -82,7 +93,10 @@ def cause_of(code: str, facts: Facts) -> str:
 def fix_steps(code: str, facts: Facts | None) -> list[str]:
     """The sentences of a fix. Without facts, all of them, each with its condition."""
     sentences = [advice.sentence for advice in _advice(code, facts)]
+    sentences += [_CHANGE_RELEASE] if _entry(code).comes_and_goes else []
     if facts and _entry(code).kind in ("fault", "other-error"):
+        cures = [cure for cure in facts.cures if printable(redact(cure)) == cure]
+        sentences += [f"The report itself says that it works {', or '.join(cures)}."] if cures else []
         quoted = remedies.advice_in(redact(facts.message))
         sentences += [f'The message itself says: "{quoted.removesuffix(".")}".'] if quoted else []
     # One flag can steer several components.
@@ -111,6 +125,8 @@ def _entry(code: str) -> Entry:
 def _advice(code: str, facts: Facts | None, with_release: bool = True) -> Iterator[_Advice]:
     known = facts or Facts()
     yield from map(_Advice, remedies.switches_in(known.message))
+    if known.mixed_gpus and _entry(code).virtual:
+        yield _Advice(_MIXED_GPUS)
     for step in _entry(code).fix:
         if facts and not step.when.allows(facts):
             continue
@@ -154,7 +170,7 @@ def _around(step: Step, facts: Facts) -> Iterator[_Advice]:
         if component in failing:
             yield from itertools.chain(*ways)
         else:  # A suspect gets only its likeliest ways, as the newest release spells them.
-            yield from (way[0] for way in ways[: 1 if place and component != "attention" else 2])
+            yield from (way[0] for way in ways[: 1 if place and component not in _TWO_WAYS else 2])
 
 
 def _drops(component: str, facts: Facts) -> list[_Advice]:
@@ -184,7 +200,9 @@ def _filled(text: str, facts: Facts) -> str:
         driver=f"the driver (CUDA {facts.driver_cuda})" if facts.driver_cuda else "the driver",
         torch_cuda=f"torch's CUDA {facts.torch_cuda}" if facts.torch_cuda else "torch's CUDA release",
         component=route.title if route else "one part of the model",
-        backend=facts.backend or "The backend",
+        feature=next((routes()[name].title for name in facts.named if name in routes()), "an optional feature"),
+        backend=facts.backend or "A kernel",
+        where=f" It was reported in {route.title}{f' ({facts.backend})' if facts.backend else ''}." if route else "",
         missing=f" Here it lacks {facts.missing}." if facts.missing else "",
         piece=facts.missing or "the piece that the error names",
         ptxas=facts.ptxas or _DEFAULT_PTXAS,

@@ -65,6 +65,8 @@ def _cause(hit: Hit, found: Scan, facts: Facts) -> Cause:
         code = _who_lacks_code(hit, facts)
     if entries()[code].kind == "harmless":
         return Cause(code, hit, survived=False)
+    if found.outlived(hit):
+        return Cause(code, hit, survived=True)
     if hit.signature.in_warnings:
         started_later = found.started_at is not None and found.started_at > hit.position
         only_warns = hit.warned or not is_exception(hit.quote)

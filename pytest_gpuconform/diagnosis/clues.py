@@ -8,6 +8,7 @@ from pytest_gpuconform.diagnosis import prose
 from pytest_gpuconform.diagnosis.facts import Facts, release_of
 from pytest_gpuconform.diagnosis.frames import components_in, is_mla, is_sparse, quantization_in
 from pytest_gpuconform.diagnosis.invocation import Invocation
+from pytest_gpuconform.diagnosis.lines import Line
 
 _VERSION = r"v?(\d{1,3}\.\d{1,3}[\w.+]{0,60})"
 _CAPABILITY = r"(\d{1,2}\.?\d)(?![\d.]\d)"
@@ -65,12 +66,13 @@ PATTERNS: dict[str, tuple[str, ...]] = {
         r"using (flash ?attention|flashinfer|triton|\w+ ?mla) backend",
     ),
     "MoE": (r"using ('?\w+'? \w+ moe) backend", r"using (\w+) backend for \w+ moe", r"using default (moe) config"),
-    "linear": (r"selected (\w{1,60}kernel) for", r"using ([\w.-]+ for \w+fp\d gemm)"),
+    "linear": (r"selected (\w{1,60}kernel) for", r"using ([\w.-]+ for \w+fp\d gemm)", r"using (\w+linearkernel) for"),
     "GDN": (r"using ([\w/]+) gdn prefill kernel", r"gdn decode kernel: (\w+)"),
     "all-reduce": (r"initialized (flashinfer) allreduce", r"vllm is using (nccl)"),
     "DeepGEMM": (r"deepgemm (warmup|e8m0 enabled)",),
     "speculation": (r"specdecoding (metrics)", r"scheduled_spec_decode_tokens=\{(\w)"),
     "runner": (r"using (v2) model runner",),
+    "mixed_gpus": (r"detected (different) devices in the system",),
     "model_loaded": (r"model loading took (\d)", r"loading model weights took (\d)"),
 }
 _TRITON_OF_TORCH = {"2.6": "3.2", "2.7": "3.3", "2.8": "3.4", "2.9": "3.5", "2.10": "3.6", "2.11": "3.6"}
@@ -78,11 +80,13 @@ _COMPONENTS = ("attention", "MoE", "linear", "GDN", "all-reduce", "DeepGEMM", "s
 # What a model's name or architecture tells.
 _SPARSE_MODEL = re.compile(r"deepseek.?v(?:3\.?2|4)|glm-?5|glmmoedsa", re.IGNORECASE)
 _MLA_MODEL = re.compile(r"deepseek.?(?:v[23]|r1(?!.*(?:distill|qwen)))|kimi.?(?:k[23]|linear)|glm.?4\.7.flash", re.I)
-_MOE_MODEL = re.compile(r"moe|-a\d+(?:\.\d)?b|\dx\d+b|gpt-?oss|minimax|-\d+e\b", re.IGNORECASE)
+_MOE_MODEL = re.compile(r"moe|-a\d+(?:\.\d)?b|\dx\d+b|gpt-?oss|minimax|-\d+e\b|glm-?4\.[5-7]|llama-?4|step-?[35]", re.I)
+_MAMBA_MODEL = re.compile(r"nemotron.?(?:h|3|nano)|mamba|jamba|falcon.?h1|granite.?4\S*-h", re.IGNORECASE)
+_KDA_MODEL = re.compile(r"kimi.?(?:linear|k3)", re.IGNORECASE)
 _GDN_MODEL = re.compile(r"qwen3(?:[._][5-9]|-?(?:coder-)?next)", re.IGNORECASE)
 _VISION_MODEL = re.compile(r"-vl\b|vision|-omni", re.IGNORECASE)
 _BLOCK_FP8_MODEL = re.compile(r"(?:^|/)(?:Qwen/Qwen3|zai-org/GLM-5)\S*-FP8\b", re.IGNORECASE)
-_MOST_PROSE = 20_000
+_MOST_PROSE, _LONGEST_LINE = 20_000, 2000
 
 
 class Clues:
@@ -91,6 +95,7 @@ class Clues:
     def __init__(self) -> None:
         self._found: dict[str, str] = {}
         self._prose = ""
+        self.written: list[Line] = []
 
     def wanted(self) -> list[str]:
         return [pattern for patterns in PATTERNS.values() for pattern in patterns if pattern not in self._found]
@@ -102,8 +107,15 @@ class Clues:
             if match := re.search(pattern, lower):
                 self._found[pattern] = original[match.start(1) : match.end(1)].strip(" .")
 
-    def read_prose(self, text: str) -> None:
-        self._prose = f"{self._prose}\n{text}"[:_MOST_PROSE]
+    def read_prose(self, lines: list[Line]) -> None:
+        for line in lines:
+            if len(self._prose) < _MOST_PROSE:
+                self.written.append(line._replace(text=line.text[:_LONGEST_LINE]))
+                self._prose += f"\n{self.written[-1].text}"
+
+    @property
+    def cures(self) -> tuple[str, ...]:
+        return prose.cures_in(self._prose)
 
     @property
     def account(self) -> str:
@@ -156,6 +168,7 @@ def facts_of(values: Mapping[str, str | None], start: Invocation, account: str) 
         mla=mla or None,
         sparse=sparse or None,
         wsl=bool(values["wsl"]) or None,
+        mixed_gpus=bool(values["mixed_gpus"]) or None,
         torch_works=True if values["model_loaded"] else None,
         in_log=True,
         selected=selected,
@@ -170,6 +183,9 @@ def _implied(model: str, start: Invocation) -> dict[str, str]:
     signs = {
         "MoE": _MOE_MODEL.search(model) or "--enable-expert-parallel" in start.flags,
         "GDN": _GDN_MODEL.search(model),
+        "KDA": _KDA_MODEL.search(model),
+        "Mamba": _MAMBA_MODEL.search(model),
+        "prefix caching": "--enable-prefix-caching" in start.flags or _GDN_MODEL.search(model),
         "encoder attention": _VISION_MODEL.search(model),
         "all-reduce": start.flags.get("--tensor-parallel-size", ["1"]) != ["1"],
         "KV transfer": "--kv-transfer-config" in start.flags,

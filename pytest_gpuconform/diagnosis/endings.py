@@ -4,10 +4,9 @@ import re
 
 from pytest_gpuconform.diagnosis.lines import Line
 
-UNFINISHED, NOT_SHOWN = "unfinished-start", "error-not-shown"
+UNFINISHED = "unfinished-start"
 # The last line that is not one of these is where the work stopped.
 _IDLE = re.compile(r"GET /(?:health|metrics|v1/models)|Waiting for \d+ local|^\W*$|^```|</details>|^\^C")
-_COMPLAINT = re.compile(r"(?<!no )\bcrash|\bdies\b|\bfail(?:s|ed)? to (?:start|load)|\bresets\b", re.IGNORECASE)
 _WAITING = re.compile(r"No available shared memory broadcast block")
 _NO_TOKENS = re.compile(r"prompt throughput: 0\.0 tokens/s, Avg generation throughput: 0\.0 tokens/s, Running: [1-9]")
 _NO_ANSWER = re.compile(r"Processed prompts: +0%")
@@ -28,11 +27,6 @@ def stall_in(tail: list[Line], started: bool) -> tuple[str, Line] | None:
     if _NO_ANSWER.match(last.text):
         return "hang", last
     return ("nccl-p2p-hang", last) if not started and _COLLECTIVE.search(last.text) else None
-
-
-def complaint_in(tail: list[Line]) -> tuple[str, Line] | None:
-    """The code and the line in which a person says that the server failed."""
-    return next(((NOT_SHOWN, line) for line in tail if line.prose and _COMPLAINT.search(line.text)), None)
 
 
 def last_logged(tail: list[Line]) -> Line | None:

@@ -1,24 +1,28 @@
 """What `gpuconform explain` makes of a log."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_gpuconform.boards import board_for
-from pytest_gpuconform.diagnosis import endings, releases
+from pytest_gpuconform.diagnosis import endings, places, releases
 from pytest_gpuconform.diagnosis.catalogue import UNRECOGNISED, Kind, cause_of, entries, fix_steps
 from pytest_gpuconform.diagnosis.causes import Cause, causes_in
 from pytest_gpuconform.diagnosis.clues import facts_of
 from pytest_gpuconform.diagnosis.facts import Facts
 from pytest_gpuconform.diagnosis.invocation import Invocation
 from pytest_gpuconform.diagnosis.scan import Scan, scan
+from pytest_gpuconform.diagnosis.signatures import told
 from pytest_gpuconform.diagnosis.switches import routes
+from pytest_gpuconform.diagnosis.symptoms import NOT_SHOWN, symptom_in
 from pytest_gpuconform.util.secrets import redact
 from pytest_gpuconform.util.text import one_line
 
 _QUOTE_LIMIT = 500
 _SAME_ERROR = 4  # A message can go on for so many lines.
+_SHARED = ("linear", "small op", "sampler")
 _DETECTED = ("gpu", "sm", "host_arch", "driver", "driver_cuda", "vllm", "torch", "torch_cuda", "triton")
 _UNCHECKED_LAUNCH = (
     "The error probably belongs to an earlier launch. vLLM's small ops (norms, activations, cache writes) do not "
@@ -59,25 +63,29 @@ def explain_log(chunks: Iterable[str]) -> Explanation:
     values = found.clues.values()
     account = found.clues.account
     start = found.starts.before(found.first_error.line_number if found.first_error else None, values["model"], account)
-    facts = facts_of(values, start, account)
+    facts = replace(facts_of(values, start, account), cures=found.clues.cures)
     causes = causes_in(found, facts)
-    if endings.stall_in(found.tail, started=bool(found.started_at)):
-        causes = [cause for cause in causes if not cause.hit.signature.in_prose]  # The log says where it hangs.
+    harmless = [cause for cause in causes if cause.kind == "harmless"]
+    symptom = _symptom(found, facts) if harmless == causes else None
     unrecognised = None
     next_steps: list[str] = []
     if error := _unexplained_error(found, causes):
-        if _in_backend(error, facts):
-            causes = [error, *(cause for cause in causes if cause.kind == "harmless")]
+        if placed := _placed(error, facts, symptom):
+            causes = [placed, *harmless]
+        elif symptom and symptom.code != NOT_SHOWN and not error.hit.frame:
+            causes = [symptom, *harmless]
         else:
             unrecognised = f"line {error.hit.line_number}: {_quoted(error.hit.quote)}"
             next_steps = fix_steps("backend-failure", error.fitted(facts))
+    elif symptom and not (symptom.code == NOT_SHOWN and found.points_above):
+        causes = [symptom, *harmless]
     items = [_item(cause, facts) for cause in causes]
     if not unrecognised and all(item.kind == "harmless" for item in items):
         if above := found.points_above:
             unrecognised = (
                 f"line {above.number}: {_quoted(above.text)} (the cause that it points to is not in this log)"
             )
-            next_steps = fix_steps(endings.NOT_SHOWN, facts)
+            next_steps = fix_steps(NOT_SHOWN, facts)
         else:
             items = [*_ending(found, facts, bool(values["vllm"] and start.model)), *items]
     findings = [item for item in items if item.kind == "fault"]
@@ -108,18 +116,40 @@ def _unexplained_error(found: Scan, causes: list[Cause]) -> Cause | None:
     return None if outlived else Cause(error.signature.code, error, survived=False)
 
 
-def _in_backend(error: Cause, facts: Facts) -> bool:
+def _placed(error: Cause, facts: Facts, symptom: Cause | None) -> Cause | None:
+    """The kind of an unknown error, where the place that raised it or the report tells."""
+    if code := places.code_at(error.hit):
+        return Cause(code, error.hit, survived=False)
     fitted = error.fitted(facts)
     # Every model has linear layers, and their files also raise what is wrong with a checkpoint.
-    return bool(
-        fitted.kernel in routes() and (fitted.backend or fitted.kernel not in ("linear", "small op", "sampler"))
-    )
+    in_component = fitted.kernel in routes() and (fitted.backend or fitted.kernel not in _SHARED)
+    if in_component:
+        return error
+    if symptom and symptom.code == error.code:  # The report says in which backend.
+        return Cause(error.code, dataclasses.replace(error.hit, call=f"{error.hit.call}\n{symptom.hit.call}"), False)
+    if places.is_of_a_feature(error.hit):
+        return Cause("feature-failure", error.hit, survived=False)
+    return error if places.is_of_a_kernel(error.hit) else None
+
+
+def _symptom(found: Scan, facts: Facts) -> Cause | None:
+    """What a person says went wrong, unless the log shows where it hangs."""
+    said = symptom_in(found.clues.written)
+    if not said or endings.stall_in(found.tail, started=bool(found.started_at)):
+        return None
+    code, line = said
+    if code == NOT_SHOWN and found.started_at and not line.prose:
+        return None  # A library's complaint, which the server outlived.
+    blamed = facts.at(line.text)
+    if code == NOT_SHOWN and blamed.kernel in routes() and blamed.backend:
+        code = "backend-failure"
+    return Cause(code, told(code, line), survived=False)
 
 
 def _ending(found: Scan, facts: Facts, began: bool) -> Iterator[Item]:
-    """What a log without an error ends in: a stall, a complaint, or a start that was not seen to finish."""
+    """What a log without an error ends in: a stall, or a start that was not seen to finish."""
     last = endings.last_logged(found.tail)
-    stall = endings.stall_in(found.tail, started=bool(found.started_at)) or endings.complaint_in(found.tail)
+    stall = endings.stall_in(found.tail, started=bool(found.started_at))
     if not stall and began and last and not found.started_at:
         stall = endings.UNFINISHED, last
     if stall:

@@ -54,6 +54,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     mla: bool | None = None
     sparse: bool | None = None
     wsl: bool | None = None
+    mixed_gpus: bool | None = None
     torch_works: bool | None = None
     in_log: bool | None = None  # The facts come from a log, and nothing can be tried.
     missing: str | None = None  # What a compile or a download at first use did not find, in words.
@@ -63,6 +64,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     named: tuple[str, ...] = ()  # The features in the traceback, then the components that the report's words name.
     options: dict[str, str] = {}  # The user's flags and variables by name, each as one would type it.
     implied: tuple[str, ...] = ()  # Those of them that the checkpoint set, and not the user.
+    cures: tuple[str, ...] = ()  # The releases and settings with which the report says that it works.
 
     @property
     def in_check(self) -> bool | None:

@@ -15,7 +15,7 @@ _OWNERS = {
     "DeepGEMM": r"scaled_mm/deep_gemm|deep_gemm_warmup",
     "sampler": r"/sample/|flashinfer/sampling",
     "attention": r"/attention/|[/_]mla[/._]|flash_?(?:attn|mla)(?!/ops/triton)|flashinfer/(?:prefill|decode|xqa)"
-    r"|sparse_(?:attn|mla)",
+    r"|sparse_(?:attn|mla|mqa)|indexer_topk",
     "linear": r"kernels/linear|layers/linear\.py|flashinfer/gemm|quantization/kernels",
     "small op": r"layers/(?:layernorm|activation|rotary_embedding)",
     "speculation": r"/spec_decode/",
@@ -25,6 +25,7 @@ _KERNELS = {
     "all-reduce": r"all[-_]?reduce|symm_?mem|multicast|nccl|cuda failure \d",
     "KDA": r"(?<![a-z])(?:flash)?kda(?![a-z])",
     "GDN": r"(?<![a-z])gdn|gated_?delta",
+    "Mamba": r"selective_(?:scan|state_update)|causal_conv1d",
     "MoE": r"fused_?moe|(?<![a-z])moe(?![a-z])|grouped_?gemm|batched_?gemm_?runner|deep_?ep"
     r"|of gate's and up's|of down's weight",
     "DeepGEMM": _DEEP_GEMM,
@@ -33,10 +34,18 @@ _KERNELS = {
     "attention": r"_vllm_fa\d|flash_?attn_(?:interface|\w*cuda|gpu|varlen_func|func)|flash_(?:fwd|bwd)|flash-?attention"
     r"|flash_?mla|xformers|fmha|reshape_and_cache|(?:prefill|decode)with\w*kvcache|batch_(?:prefill|decode)"
     r"|unified_attention\.py|triton_attn|prefix_prefill|decode_attention|attention ?backend|kv.cache is not supported"
-    r"|headdim|tokensperpage|(?<![a-z])(?:xqa|mla|fa[234])(?![a-z=])",
+    r"|headdim|tokensperpage|(?:persistent|cooperative)_topk|(?<![a-z])(?:xqa|mla|fa[234])(?![a-z=])",
     "linear": r"scaled_mm|scaled_fp4|cutlass(?![._](?:cute|dsl))|marlin|machete|mm_fp[48]|fp4.gemm|tile_[nk]_size"
     r"|invalid thread config",
     "small op": r"rms_?norm|_and_mul|rotary_embedding",
+}
+# What people also call them.
+_SPOKEN = {
+    "attention": r"attention",
+    "MoE": r"expert",
+    "Mamba": r"mamba",
+    "linear": r"\bgemm\b|linear (?:layer|kernel|backend)",
+    "encoder attention": r"\bvit\b|vision (?:encoder|tower)",
 }
 # Features that lead into other components' kernels, so that any frame counts, and not only the innermost.
 _FEATURES = {
@@ -44,7 +53,13 @@ _FEATURES = {
     "speculation": r"/spec_decode/|_mtp\.py|speculative.decod|spec[ -]decod|(?<![\w-])(?:mtp|eagle3?|dflash|drafter)\b",
     "KV transfer": r"kv_transfer/|/kv_offload/|kv (?:connector|offload)|lmcache|nixl|mooncake",
     "LoRA": r"vllm/lora/|(?<![\w/.])lora(?![\w/])",
-    "prefix caching": r"prefix cach",
+    "prefix caching": r"prefix.cach(?:ing|e hit)(?!=)|prefix cach",
+    "KV format": r"\b(?:fp8|nvfp4|int[48]|turboquant|quantized)\w*[ -]kv\b|kv.cache.dtype[ =]\"?(?:fp8|nvfp4|turbo)",
+    "sleep mode": r"cumem_allocator|device_allocator/cumem|sleep.mode(?![=_'])",
+    "weight offloading": r"/offloader/|cpu.offload(?:ing|-gb)\b",
+    "context parallelism": r"context[ -]parallel|(?<![\w.])dcp(?![\w=])",
+    "batch invariance": r"batch[ -]invarian|batch_invariant\.py",
+    "async scheduling": r"async[ -]schedul",
     "runner": r"v2 model runner|model runner v2|\bmrv2",
 }
 _BACKENDS = {
@@ -60,6 +75,10 @@ _BACKENDS = {
     "custom all-reduce": r"custom_all_reduce",
     "NCCL": r"nccl|cuda failure \d",
     "Triton": r"triton(?![ =:]+\d)",
+    "Humming": r"humming",
+    "B12X": r"b12x",
+    "TileLang": r"tilelang",
+    "cuDNN": r"cudnn",
 }
 _QUANTIZATIONS = {
     "MXFP4": r"mxfp4",
@@ -120,7 +139,7 @@ def features_in(text: str) -> list[str]:
 
 def components_in(words: str) -> list[str]:
     """Every feature and component that a person's words name."""
-    kernels = _KERNELS | {"attention": f"{_KERNELS['attention']}|attention", "MoE": f"{_KERNELS['MoE']}|expert"}
+    kernels = {name: "|".join(filter(None, [pattern, _SPOKEN.get(name)])) for name, pattern in _KERNELS.items()}
     return [*features_in(words), *(name for name, pattern in kernels.items() if _has(pattern, words))]
 
 

@@ -16,6 +16,9 @@ _GOES_ON = re.compile(r"\\[ \t]*\n(?:> )?|\n[ \t]+(?=--[a-z])")
 _VARIABLE = re.compile(r"(?:VLLM|NCCL|FLASHINFER)_\w+|PYTORCH_(?:CUDA_)?ALLOC_CONF|TRITON_PTXAS\w*")
 _ASSIGNMENT = re.compile(rf"""^[ \t>$-]*(?:export )?({_VARIABLE.pattern})=["']?([^\s"']+)["']?[ \t]*$""", re.MULTILINE)
 _INLINE_ASSIGNMENT = re.compile(rf"\b({_VARIABLE.pattern})=(\w+(?::\w+)?)(?=[`\s]|[.,]?$|[.,] )", re.MULTILINE)
+# The arguments of a container in Compose or Kubernetes.
+_LISTED = re.compile(r"""(?:^ *- +["']?[\w./-]+/[\w.-]+["']?\n)?^ *- +["']?--[a-z].*(?:\n *- .*)+""", re.MULTILINE)
+_ITEM = re.compile(r"(?: +#.*)?(?:^|\n) *- +")
 _PARALLEL = re.compile(r"\b([TPD]P) ?=? ?([2-9]|[1-9]\d)\b", re.IGNORECASE)
 # What images and vLLM itself set, and what belongs to one machine.
 _NOT_A_CHOICE = re.compile(
@@ -104,6 +107,9 @@ def typed_in(text: str) -> Invocation:
             for name, _, value in (word.removeprefix("--env=").partition("=") for word in _words(before)):
                 typed.set_variable(name, value)
             break
+    if not typed.flags and (listed := _LISTED.search(text)):
+        model, typed = typed.model, _parsed(_words(_ITEM.sub(" ", listed[0][:_LONGEST])), sure=False)
+        typed.set_model(model)
     for name, value in _ASSIGNMENT.findall(text):
         typed.set_variable(name, value)
     return typed

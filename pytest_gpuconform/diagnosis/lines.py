@@ -16,6 +16,8 @@ class Line(NamedTuple):
     text: str
     tone: Tone
     prose: bool = False
+    bare: bool = False  # Nothing marks it as a program's.
+    caught: bool = False  # An error from a logger that does not report a process's death.
 
 
 _LONG_LINE = 1000
@@ -28,7 +30,7 @@ _PREFIX = re.compile(
       \[?{_DATE}[T\ ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?[\w\ ]{{0,16}}\]       # [2026-01-02 10:00:00 TP0]
     | {_DATE}[T\ ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?(?:\ (?:stdout|stderr)\ [FP])?(?:\ [-|]|:)?\t?
     | \(?(?P<level>{_LEVELS})\b(?:\ {{0,4}}[-|:](?:[\w.]+:(?=\S))?)?\t?
-    | \[(?P<boxed>{_LEVELS})\]:?
+    | (?:\[TensorRT-LLM\])?\[(?P<boxed>{_LEVELS})\]:?
     | \[?(?P<letter>[IWEF])\d{{3,4}}\ {_CLOCK}[^\]]{{0,120}}\](?:\ \[\d+/\d+\w*\])?    # glog, as torch writes it
     | \([^()]{{0,80}}pid=\d+[^()]{{0,60}}\)                              # (EngineCore pid=316)
     | \[(?:rank\ ?\d+|default\d+|pod/[^\]]+|[\w./-]+:\d+)\]:?
@@ -62,10 +64,14 @@ _QUOTED = re.compile(
     re.VERBOSE,
 )
 _CITED = re.compile(r'"[^"]*[^"\s]"')  # An error that someone put in quotation marks. A string in code is indented.
-_OUTLIVED = "Chat template warmup failed"
+_LOGGER = re.compile(r"(\w+)\.py:\d|TensorRT-LLM")
+_REPORTS_DEATH = re.compile(r"core|engine|executor|worker|async_llm|dump_input|ray_")
+_OUTLIVED = re.compile(r"Chat template warmup failed|Exception ignored in|\(_report_usage_worker\)")
+_MODELS_TEXT = re.compile(r"""(?:Prompt|Output|Generated text): +['"]""")
 _CHAINED = ("During handling of the above", "The above exception was")
 _NATIVE_DEATH = re.compile(
-    r"Failed: |what\(\): |CUDA [Ee]rror|LLVM ERROR|\S{1,200}:\d+: .{0,300}Assertion .{0,300}failed"
+    r"Failed: |Check failed: |Assertion error \(|what\(\): |CUDA [Ee]rror|LLVM ERROR"
+    r"|\S{1,200}:\d+: .{0,300}Assertion .{0,300}failed"
 )
 _FRESH_START = re.compile(rf"\([^()]{{0,80}}pid=\d+|(?:{_LEVELS}) \d\d-\d\d |\[rank\d+\]| {{2,4}}\S|$")
 _WRITTEN = re.compile(
@@ -95,17 +101,19 @@ def read_lines(text: str, first_number: int) -> list[Line]:
             if line.text:
                 after_log = lines and lines[-1].number == line.number - 1 and not lines[-1].prose
                 markdown = not fenced if has_fences else "`--" in part
-                prose = part == row and _is_prose(line, part, markdown and not after_log)
-                lines.append(line._replace(prose=True) if prose else line)
-    return list(_without_outlived_errors(lines)) if _OUTLIVED in text else lines
+                if part == row and _is_bare(line, part):
+                    written = (markdown and not after_log) or _WRITTEN.search(line.text, 0, _LONG_LINE)
+                    line = line._replace(prose=bool(written), bare=not fenced)
+                lines.append(line)
+    return list(_without_outlived_errors(lines)) if _OUTLIVED.search(text) else lines
 
 
 def _without_outlived_errors(lines: list[Line]) -> Iterator[Line]:
-    """vLLM prints the traceback of its warm-up of the chat template, and goes on."""
+    """A failed warm-up of the chat template, finalizer or usage report prints its traceback, and ends nothing."""
     state = "outside"
     for line in lines:
         chained = state == "ended" and line.text.startswith(_CHAINED)
-        if chained or (_OUTLIVED in line.text and line.tone != "quoted"):
+        if chained or (_OUTLIVED.search(line.text) and line.tone != "quoted"):
             state = "announced"
         elif state == "announced" and line.text.startswith("Traceback (most"):
             state = "inside"
@@ -148,12 +156,11 @@ def _starts_anew(row: str) -> bool:
     return bool(_FRESH_START.match(head) or is_exception(head) or _NATIVE_ERROR.match(head))
 
 
-def _is_prose(line: Line, part: str, outside_fences: bool) -> bool:
-    """Whether a person wrote it."""
+def _is_bare(line: Line, part: str) -> bool:
+    """Whether a person may have written it."""
     if line.tone == "frame" or _prefix_of(part).end() or part.startswith("   ") or _starts_anew(line.text):
         return False
-    written = bool(_WRITTEN.search(line.text, 0, _LONG_LINE))
-    return line.tone != "warning" and not is_error(line.text[:_LONG_LINE]) and (outside_fences or written)
+    return line.tone != "warning" and not is_error(line.text[:_LONG_LINE]) and not _MODELS_TEXT.match(line.text)
 
 
 def _unpacked(row: str) -> Iterator[str]:
@@ -200,9 +207,11 @@ def _classified(number: int, part: str, above: Line | None, wrapped: bool) -> Li
     head = text[:_LONG_LINE]
     level = prefix["level"] or prefix["boxed"] or prefix["letter"] or ""
     tone = _TONES.get(level[:1], "plain")
+    logger = _LOGGER.search(prefix[0]) if level.startswith("E") else None
+    caught = bool(logger and not _REPORTS_DEATH.search(logger[0]))
     if is_exception(head):
         # A supervisor may log a child's whole output as INFO.
-        return Line(number, text, "plain" if tone == "info" else tone)
+        return Line(number, text, "plain" if tone == "info" else tone, caught=caught)
     if _FRAME.search(head):
         return Line(number, text, "frame")
     if _is_quoted(body[:_LONG_LINE], above):
@@ -210,4 +219,4 @@ def _classified(number: int, part: str, above: Line | None, wrapped: bool) -> Li
     if above and above.tone != "frame" and not level and not _NATIVE_ERROR.match(head):
         announced = above.tone == "warning" and above.text.endswith(":")
         tone = above.tone if announced or (wrapped and not prefix.end()) else tone
-    return Line(number, text, "warning" if tone == "plain" and "Warning: " in head else tone)
+    return Line(number, text, "warning" if tone == "plain" and "Warning: " in head else tone, caught=caught)

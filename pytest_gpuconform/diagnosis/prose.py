@@ -17,11 +17,24 @@ _OTHER_BOARDS = {
 _NO_BOARD = {"volta", "turing", "ampere", "ada", "hopper", "spark"}
 _BARE_NUMBER = re.compile(r"\d{4}|l2", re.IGNORECASE)
 _BEFORE_A_CARD = re.compile(r"(?:\d ?[x*×]|\b(?:an?|my|our|on|one|two|dual|single|nvidia|geforce|gpus?:?)) ?$", re.I)  # noqa: RUF001
-_CLAUSES = re.compile(r"(?<=[.;!?]) |\n|,? (?:but|whereas|while|however) |[()] ?(?=(?:it )?work)|, (?=work|fail)")
+_CLAUSES = re.compile(
+    r"(?<=[.;?]) |(?<=\w!) |\n|,? (?:but|whereas|while|however) |[()] ?(?=(?:it )?work)|, (?=work|fail|v?0\.\d)"
+    r"| (?=now )"
+)
 # What is said to work is not the case in hand.
-_WORKS = re.compile(r"(?<!not )(?<!n't )(?<!longer )\bwork(?:s|ed)\b|\b(?:fine|unlike)\b|no (?:problem|issue)", re.I)
+_WORKS = re.compile(
+    r"(?<!not )(?<!n't )(?<!longer )(?<!stops )(?<!stopped )(?<!no )\bwork(?:s|ed|ing)\b"
+    r"|\b(?:fine(?!.?tun)|unlike)\b|no (?:problem|issue)",
+    re.IGNORECASE,
+)
 # Nor is what was tried against it.
 _TRIED = re.compile(r"work.?around|\b(?:tried|try|fix\w*|without|avoids?|resolve\w*|restores?|helps?|instead)\b", re.I)
+_CURED = re.compile(r"work.?around|\b(?:fixe[sd]|resolve[sd]|avoids|restores|helps|last good)\b", re.IGNORECASE)
+_IN_VAIN = re.compile(r"\b(?:not|no|still|fails?|none|neither)\b|n't", re.IGNORECASE)
+_SETTING = re.compile(r"`(--[a-z][^`]{2,120}|[A-Z][A-Z\d_]{5,60}=[^`]{1,60})`")
+_RELEASE = re.compile(r"(?<![\w.-])v?(0\.[1-9]\d\.\d)(?![\w+])")
+_OTHER_PACKAGE = re.compile(r"flashinfer|torch|transformers|triton|cutlass", re.IGNORECASE)
+_MOST_CURES = 3
 _EARLIER = re.compile(r"\bfrom (?:vllm )?v?\d[\w.]* to\b", re.IGNORECASE)
 _FAMILIES = {
     "qwen": "Qwen",
@@ -49,7 +62,11 @@ _PATTERNS = {
     "torch": (r"\b(?:py)?torch(?:[ *`:=]|version){1,12}v?(2\.\d{1,3}[\w.+]{0,40})",),
     "driver": (r"\bdriver(?:[ *`:=]|version){1,12}r?([4-9]\d\d(?:\.\d{1,4}){0,2})\b",),
     "wsl": (r"\b(wsl)2?\b",),
-    "architecture": (r"\b(qwen3[.-][\w-]+|deepseek[ -][vr][\d.]+|kimi[ -]k\d|minimax[ -]m\d|glm-[\w.-]+|gpt-oss)",),
+    "architecture": (
+        r"\b(qwen3[.-][\w-]+|deepseek[ -]?[vr][\d.]+|kimi[ -]\w+|minimax[ -]m\d|glm-?\d[\w.-]*|gpt-oss|nemotron[\w-]*)",
+    ),
+    "quantization": (r"\b(nvfp4|mxfp4|awq|gptq)\b(?!.kv)",),
+    "mixed_gpus": (r"\b(mixed|heterogeneous|different) (?:gpus?|cards)\b",),
     "model": (
         r"""\bLLM\(\s*(?:model ?= ?)?["']([\w./-]+)["']""",
         r"\b(?:model|checkpoint|serving|serve)[ *`:]{1,8}(?:is )?`?([\w.-]+/[\w.-]*\d[\w.-]*)(?![\w/])",
@@ -72,14 +89,31 @@ def board_in(text: str) -> tuple[str, int] | None:
     return min(found)[2:] if found else None
 
 
+def clauses(text: str) -> list[str]:
+    """Those that do not tell of what works."""
+    return [clause for clause in _CLAUSES.split(text) if not _WORKS.search(clause)]
+
+
+def cures_in(text: str) -> tuple[str, ...]:
+    """The settings and releases that are said to work, as one would name them in a sentence."""
+    cures = []
+    for clause in _CLAUSES.split(text):
+        if (_WORKS.search(clause) or _CURED.search(clause)) and not _IN_VAIN.search(clause):
+            dropped = re.search(r"without|remov|drop|unset", clause, re.IGNORECASE)
+            cures += [f"{'without' if dropped else 'with'} `{each}`" for each in _SETTING.findall(clause)]
+            if not _OTHER_PACKAGE.search(clause):
+                cures += [f"with vLLM {each}" for each in _RELEASE.findall(clause)]
+    return tuple(dict.fromkeys(cures))[:_MOST_CURES]
+
+
 def of_the_failure(text: str) -> str:
     """The clauses that describe the start that failed, one to a line."""
-    return "\n".join(each for each in _CLAUSES.split(text) if not (_WORKS.search(each) or _TRIED.search(each)))
+    return "\n".join(each for each in clauses(text) if not _TRIED.search(each))
 
 
 def clues_in(text: str) -> dict[str, str]:
     """By the names of `clues.PATTERNS`."""
-    text = "\n".join(clause for clause in _CLAUSES.split(_EARLIER.sub("vLLM", text)) if not _WORKS.search(clause))
+    text = "\n".join(clauses(_EARLIER.sub("vLLM", text)))
     clues = {}
     for name, patterns in _PATTERNS.items():
         if found := next(filter(None, (re.search(pattern, text, re.IGNORECASE) for pattern in patterns)), None):

@@ -6,7 +6,7 @@ The index is imported and read only for a finding that needs it, so that other l
 import functools
 import re
 
-from pytest_gpuconform.boards import Version, parse_version
+from pytest_gpuconform.boards import Version, board_for, parse_version
 from pytest_gpuconform.diagnosis.facts import Facts
 
 _FEATURES = {"FP8": "fp8", "block FP8": "fp8-block", "INT8": "int8", "NVFP4": "nvfp4", "MXFP4": "mxfp4"}
@@ -17,6 +17,10 @@ _OF_TORCH = ("no-kernel-image-torch", "ptxas-unknown-gpu", "driver-too-old")
 _LACKS_CODE = ("no-kernel-image-", *_QUANTIZED)
 _UNKNOWN_MODEL = re.compile(r"[Mm]odel architectures \['(\w+)'.{0,200} are not supported|has model type `(\w+)` but")
 _MOST_NAMED = 4
+_ASK_WITH_MODEL = (
+    "Which release has the kernel depends on the quantization, which the log does not show: "
+    "run `gpuconform recommend --board {}` with the checkpoint as --model."
+)
 
 _Names = tuple[str, ...]
 
@@ -26,8 +30,10 @@ def advice(code: str, facts: Facts) -> str | None:
     if code == "model-config":
         return _first_with_model(facts)
     features, families = _workload(facts)
-    if not facts.sm or facts.backend in _NOT_INDEXED or (code in _QUANTIZED and not (facts.quantization or families)):
+    if not facts.sm or facts.backend in _NOT_INDEXED:
         return None
+    if code in _QUANTIZED and not (facts.quantization or families):
+        return _ASK_WITH_MODEL.format(board_for(facts.sm).name) if facts.in_log else None
     driver = parse_version(facts.driver_cuda)
     lacks = _gaps(facts.vllm or "", facts.sm, facts.host_arch, driver, features, families)
     if lacks == {} and code not in _OF_TORCH:

@@ -1,5 +1,6 @@
 """One pass over a log of any size, in blocks, keeping only the first hit of each signature."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -17,7 +18,11 @@ BLOCK = 128 << 10
 _ALWAYS_READ = 4
 _CONTEXT_BEFORE, _CONTEXT_AFTER, _PHRASE_LENGTH = 32 << 10, 4 << 10, 256
 _ROWS_REMEMBERED = 200_000
-_STARTED = [Phrase("application startup complete"), Phrase(r"init engine \(profile, create kv cache")]
+_STARTED = [
+    Phrase("application startup complete"),
+    Phrase(r"init engine \(profile, create kv cache"),
+    Phrase(r'post /v1/[a-z/]+ http/1\.1" [24]\d\d'),
+]
 _TRACEBACK = Phrase(r"traceback \(most recent call last")
 # What the other processes raise once one has died.
 _SAYS_NOTHING = re.compile(
@@ -25,18 +30,19 @@ _SAYS_NOTHING = re.compile(
     r"|CancelledError|BrokenPipeError|ConnectionResetError|EOFError$|Connection (?:closed|reset) by peer|ActorDiedError"
 )
 _DEATH = re.compile(r"died unexpectedly|^Killed$|^Aborted\b")
-_CITED = re.compile(r"`[\w.]{1,60}(?:Error|Exception): [^`]+`")
+_CITED = re.compile(r"`[\w.]{1,60}(?:Error|Exception): [^`]+`|^\[Bug.*\w(?:Error|Exception): ")
 _ANY_ERROR = Signature("backend-failure", ())
-_TAIL = 40
+_OPENING, _TAIL = 10, 40
 _CLUES = {pattern: Phrase(pattern) for patterns in PATTERNS.values() for pattern in patterns}
 
 
 @dataclass
 class Scan:
-    hits: dict[tuple[Signature, bool, bool], Hit] = field(default_factory=dict)  # By whether warned, and in prose.
+    # By whether it is a warning, in prose, and caught.
+    hits: dict[tuple[Signature, bool, bool, bool], Hit] = field(default_factory=dict)
     clues: Clues = field(default_factory=Clues)
     starts: Starts = field(default_factory=Starts)
-    started_at: tuple[int, int] | None = None  # Where the server last came up.
+    started_at: tuple[int, int] | None = None  # Where the server last came up or answered.
     first_error: Hit | None = None
     cited_error: Hit | None = None  # One that a sentence quotes.
     points_above: Line | None = None  # A "See root cause above".
@@ -53,13 +59,17 @@ class Scan:
 
     def read(self, passage: Passage, among: range, block: int) -> None:
         for hit in hits_in(passage, among, block):
-            self.hits.setdefault((hit.signature, hit.warned, hit.prose), hit)
+            self.hits.setdefault((hit.signature, hit.warned, hit.prose, hit.caught), hit)
         for phrase in _STARTED:
             for _, match in passage.find(phrase, among):
                 self.started_at = max(self.started_at or (0, 0), (block, match.start()))
+        if self.first_error and self.outlived(self.first_error):
+            self.first_error = None
         for index in among:
             line = passage.lines[index]
             if self.first_error or line.tone != "plain":
+                continue
+            if line.caught and self.started_at and self.started_at > (block, passage.whole(index).start()):
                 continue
             if not self.cited_error and _CITED.search(line.text, 0, 600) and not _SAYS_NOTHING.search(line.text):
                 self.cited_error = hit_at(_ANY_ERROR, passage, passage.whole(index), block)
@@ -71,16 +81,22 @@ class Scan:
                 self.points_above = self.points_above or line
         self.tail = [*self.tail, *passage.lines[among.start : among.stop][-_TAIL:]][-_TAIL:]
 
-    def read_report(self, lines: list[Line], text: str) -> None:
+    def outlived(self, hit: Hit) -> bool:
+        """Whether the error was caught, and the server came up or answered after it."""
+        return hit.caught and self.started_at is not None and self.started_at > hit.position
+
+    def read_report(self, lines: list[Line], text: str, is_first: bool) -> None:
         """What is looked for only at the start and the end: commands, prose, and clues that JSON or wrapping hid."""
         messages = "\n".join(line.text for line in lines)
         self.take_clues(messages, Vocabulary(messages))
-        self.clues.read_prose("\n".join(line.text[:2000] for line in lines if line.prose))
+        # The lines that open a report are a person's whatever their words.
+        opening = list(itertools.takewhile(lambda line: line.bare, lines[:_OPENING])) if is_first else []
+        self.clues.read_prose([*opening, *(line for line in lines[len(opening) :] if line.prose)])
         self.starts.read(lines, text)
 
     def _wants(self, signature: Signature) -> bool:
-        seen_as_warning = (signature, True, False) in self.hits and entries()[signature.code].kind == "harmless"
-        return (signature, False, False) not in self.hits and not seen_as_warning and not signature.in_prose
+        seen_as_warning = (signature, True, False, False) in self.hits and entries()[signature.code].kind == "harmless"
+        return (signature, False, False, False) not in self.hits and not seen_as_warning
 
 
 class _Novelty:
@@ -114,7 +130,7 @@ def scan(chunks: Iterable[str]) -> Scan:
             passage = Passage([*leading, *own, *read_lines(after, 0)], None if thorough else Vocabulary(text))
             found.read(passage, range(len(leading), len(leading) + len(own)), index)
             if thorough:
-                found.read_report(own, block)
+                found.read_report(own, block, index == 0)
         found.take_clues(text, news)
         number += block.count("\n")
     return found

@@ -51,7 +51,6 @@ class Signature(Struct, frozen=True, forbid_unknown_fields=True):
     when: When = When()
     in_output: bool = False
     in_warnings: bool = False
-    in_prose: bool = False
     vague: bool = False
     deliberate: bool = False
 
@@ -69,6 +68,7 @@ class Hit:
     frame: str  # The innermost frame and its source line, or nothing.
     above: str  # Its traceback, or the lines before it.
     below: str
+    caught: bool = False  # Its logger does not report deaths, so the program may have gone on.
 
 
 @functools.cache
@@ -82,7 +82,7 @@ def _expanded(text: str) -> list[Phrase]:
 
 
 def hits_in(passage: Passage, among: range, block: int) -> Iterator[Hit]:
-    """The first hit of each signature in these lines: as an error, as a warning, and in prose."""
+    """The first hit of each signature in these lines: as an error, a caught one, a warning, and in prose."""
     owners: dict[int, list[int]] = {}  # By line: where the matches that own it start.
     for signature, phrases in signatures().items():
         matches = sorted((found for phrase in phrases for found in passage.find(phrase, among)), key=_start)
@@ -96,7 +96,7 @@ def hits_in(passage: Passage, among: range, block: int) -> Iterator[Hit]:
             for spanned in range(index, min(passage.index_at(match.end() - 1), index + 3) + 1):
                 owners.setdefault(spanned, []).append(match.start())
             warned = _is_warning(passage, index, match)
-            if (manner := (warned, passage.lines[index].prose)) not in reported:
+            if (manner := (warned, passage.lines[index].prose, passage.lines[index].caught)) not in reported:
                 reported.add(manner)
                 yield hit_at(signature, passage, match, block, warned)
 
@@ -117,8 +117,6 @@ def _is_warning(passage: Passage, index: int, match: re.Match[str]) -> bool:
 def _counts(signature: Signature, passage: Passage, index: int, match: re.Match[str]) -> bool:
     tone = passage.lines[index].tone
     if tone == "frame" or (tone == "quoted" and not signature.in_output):
-        return False
-    if signature.in_prose and not passage.lines[index].prose:
         return False
     if tone == "info" and entries()[signature.code].kind != "harmless":
         return False
@@ -168,7 +166,14 @@ def hit_at(signature: Signature, passage: Passage, match: re.Match[str], block: 
         frame=_innermost_frame(passage.lines, index),
         above=_joined([line for line in _traceback_above(passage.lines, index) if line.tone != "info"]),
         below=_joined(_same_error(passage.lines[index + 1 : index + _LINES_BELOW])),
+        caught=passage.lines[index].caught,
     )
+
+
+def told(code: str, line: Line) -> Hit:
+    """What a person said in this line."""
+    text = line.text[:_LINE_LIMIT]
+    return Hit(Signature(code, ()), (0, 0), line.number, text, False, True, "", text, "", "", "")
 
 
 def _message(lines: list[Line], index: int) -> str:

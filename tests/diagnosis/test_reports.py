@@ -242,3 +242,15 @@ def test_a_failure_without_its_error_has_a_next_step():
 def test_wrong_answers_of_a_vision_model_make_its_encoder_a_suspect():
     assert "TORCH_SDPA" in explain("I serve Qwen/Qwen3-VL-2B-Instruct and get gibberish.").findings[0].fix
     assert "TORCH_SDPA" not in explain("I serve Qwen/Qwen3-4B and get gibberish.").findings[0].fix
+
+
+def test_the_arguments_of_a_container():
+    listed = [
+        "image: vllm/vllm-openai:v0.20.0",
+        "args:",
+        "  - a/b",
+        "  - '--dtype=half'  # old GPU",
+        "  - --seed",
+        "  - 3",
+    ]
+    assert serve_command(fenced(*listed)) == "vllm serve a/b --dtype half --seed 3"
