@@ -48,6 +48,8 @@ def causes_in(found: Scan, facts: Facts) -> list[Cause]:
     logged = [cause for cause in causes if cause.kind != "harmless" and not cause.hit.prose]
     if logged or (found.first_error and found.first_error.frame):
         causes = [cause for cause in causes if not cause.hit.prose]  # People name errors loosely, and others' too.
+    elif found.first_error:
+        causes = [cause for cause in causes if not (cause.hit.prose and entries()[cause.code].follows)]
     errors = [cause for cause in causes if cause.kind != "harmless"]
     roots = [cause for cause in errors if not any(_explains(other, cause) for other in errors)] or errors[:1]
     roots.sort(key=lambda cause: entries()[cause.code].passing)

@@ -13,6 +13,7 @@ from pytest_gpuconform.diagnosis.causes import Cause, causes_in
 from pytest_gpuconform.diagnosis.clues import facts_of
 from pytest_gpuconform.diagnosis.facts import Facts
 from pytest_gpuconform.diagnosis.invocation import Invocation
+from pytest_gpuconform.diagnosis.prose import of_the_failure
 from pytest_gpuconform.diagnosis.scan import Scan, scan
 from pytest_gpuconform.diagnosis.signatures import told
 from pytest_gpuconform.diagnosis.switches import routes
@@ -23,6 +24,8 @@ from pytest_gpuconform.util.text import one_line
 _QUOTE_LIMIT = 500
 _SAME_ERROR = 4  # A message can go on for so many lines.
 _SHARED = ("linear", "small op", "sampler")
+_FIRST_LINES = 3  # Further down, a report also names what is innocent.
+_WHILE_SERVING = ("silent-wrong-output", "hang")
 _DETECTED = ("gpu", "sm", "host_arch", "driver", "driver_cuda", "vllm", "torch", "torch_cuda", "triton")
 _UNCHECKED_LAUNCH = (
     "The error probably belongs to an earlier launch. vLLM's small ops (norms, activations, cache writes) do not "
@@ -138,11 +141,12 @@ def _symptom(found: Scan, facts: Facts) -> Cause | None:
     if not said or endings.stall_in(found.tail, started=bool(found.started_at)):
         return None
     code, line = said
-    if code == NOT_SHOWN and found.started_at and not line.prose:
+    if code not in _WHILE_SERVING and found.started_at and not line.prose:
         return None  # A library's complaint, which the server outlived.
-    blamed = facts.at(line.text)
-    if code == NOT_SHOWN and blamed.kernel in routes() and blamed.backend:
-        code = "backend-failure"
+    for each in (line, *found.clues.written[:_FIRST_LINES]) if code == NOT_SHOWN else ():
+        blamed = facts.at(each.text if each is line else of_the_failure(each.text))
+        if blamed.kernel in routes() and blamed.backend:
+            return Cause("backend-failure", told("backend-failure", each), survived=False)
     return Cause(code, told(code, line), survived=False)
 
 

@@ -12,7 +12,8 @@ _PLACES = {
     r"|(?:/jit/|/cache\.py|filelock/)[^\n]*\n.*(?:permission denied|read-only file system|timeout)"
     r"|failed to map segment|failed to load dynamic shared library|cache\S*\.so: (?:file too short|invalid elf)",
     "hang": r"shm_broadcast\.py[^\n]*\ntimeouterror",
-    "triton-compile-failure": r"^triton/(?:compiler|backends/nvidia/compiler|language)|passmanager::run failed"
+    "triton-compile-failure": r"^triton/(?:compiler|backends/nvidia/compiler|language)"
+    r"|passmanager::run failed|llvm error"
     r"|triton\.\S*(?:compilationerror|ptxaserror)|^triton/runtime/jit\.py, line \d+, in __init__",
     "compile-failure": r"^torch/(?:_dynamo|fx|_inductor/(?!output_code|utils|runtime))"
     r"|^vllm/compilation/(?:backends|caching|compiler_interface|decorators|passes/(?!fusion/allreduce))",

@@ -14,7 +14,7 @@ _OUTPUT = (
 )
 _BAD = (
     r"(?:wrong|incorrect|broken|corrupt\w*|degenera\w+|repetitive|repeat(?:ed|ing|s)|meaningless|junk|unreadable"
-    r"|mangled|scrambled|all[ -]zeros?|empty|blank)"
+    r"|mangled|scrambled|malformed|weird|strange|all[ -]zeros?|empty|blank)"
 )
 _QUALITY = r"(?:accuracy|quality|correctness|perplexity|gsm8k|mmlu|gpqa|logprob)"
 _WORSE = (
@@ -33,6 +33,7 @@ _SYMPTOMS = {
         rf"{_BAD} (?:[\w!-]+ ){{0,2}}{_OUTPUT}\b|{_OUTPUT} (?:[\w-]+ ){{0,3}}{_BAD}\b",
         rf"{_QUALITY}\b.{{0,20}}?{_WORSE}|(?:poor|bad|low|degraded|0%|zero|loss of|drop in) (?:\w+ )?{_QUALITY}",
         r"(?-i:NaNs?)\b|nan (?:logit|output|value)|silent\w* (?:\w+ )?corrupt|(?:produces|is) (?:incorrect|wrong)\b",
+        r"(?:returns|produces|generates|emits|outputs) random",
         r"repetition loop|(?:infinite|endless) (?:loop|repetition)|only repeat|repeats the same",
         r"(?:only|outputs?|returns?|generates?|produces?|emits?|repeat\w*|with|into) .{0,20}!!!!",
     ),
@@ -41,17 +42,20 @@ _SYMPTOMS = {
         r"never (?:returns|finishes|completes|answers|responds|becomes)|stops (?:respond|generat)|unresponsive",
         r"(?:spins|waits|blocks) (?:forever|indefinitely)|throughput (?:drops|falls) to (?:0|zero)\b",
     ),
+    "flashinfer-jit-toolchain": (r"jit[ -](?:compil|build)\w* (?:fail|error)",),
     "wrong-arch-kernel": (rf"(?:not support(?:ed)?|unsupported) (?:on|for) {_GPU}",),
     NOT_SHOWN: (
-        r"crash|(?:dies|died|fail(?:s|ed|ing)|resets|raises|throws|aborts)\b|(?:start-?up|boot|init\w*|load) failure",
+        r"crash|(?:dies|died|fail(?:s|ed|ing)?|resets|raises|throws|aborts)\b|(?:start-?up|boot|init\w*|load) failure",
         r"(?:cannot|can't|can not|unable to|won't|does not|doesn't) (?:start|run|load|serve|boot|work|launch)",
     ),
 }
 _PATTERNS = {code: re.compile(rf"\b(?:{'|'.join(each)})", re.IGNORECASE) for code, each in _SYMPTOMS.items()}
 # Libraries also talk without a prefix, and parsers and templates also garble answers.
 _NO_KERNELS_FAULT = re.compile(r"falling back|skipping|ignoring|\bpars(?:er|ing)\b|chat.template", re.IGNORECASE)
+_MENDED = re.compile(r"\bnow (?:passes|works|runs|starts|serves)\b|\bis (?:fixed|gone|resolved)\b", re.IGNORECASE)
 _DENIED = re.compile(
-    r"(?:\b(?:no|never|without|nor|zero|avoids?|prevents?|if|whether)(?: [\w/-]+,?){0,3}|(?:\bnot|n't)(?: \w+){0,2}) $",
+    r"(?:\b(?:no|never|without|nor|zero|avoids?|prevents?|if|whether)(?: [\w/-]+,?){0,3}|(?:\bnot|n't)(?: \w+){0,2})"
+    r" $|(?<![\w.])0 $",
     re.IGNORECASE,
 )
 
@@ -61,6 +65,7 @@ def symptom_in(lines: Iterable[Line]) -> tuple[str, Line] | None:
     found = [
         (code, line)
         for line in lines
+        if not _MENDED.search(line.text)
         for clause in prose.clauses(line.text)
         if not _NO_KERNELS_FAULT.search(clause)
         for code, pattern in _PATTERNS.items()

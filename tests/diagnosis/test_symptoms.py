@@ -24,6 +24,8 @@ def kinds(*report):
         ("This scheme is not supported on Turing.", "wrong-arch-kernel"),
         ("The Marlin MoE kernel aborts at the first request.", "backend-failure"),
         ("The server won't start. It gives wrong answers elsewhere.", "silent-wrong-output"),
+        ("JIT compilation fails in the new image.", "flashinfer-jit-toolchain"),
+        ("The server won't start.\nIt picks the Marlin MoE kernel.", "backend-failure"),
         ("The server won't start.", "error-not-shown"),
     ],
 )
@@ -37,6 +39,8 @@ def test_a_symptom(words, code):
         "After changing the port I see this log.",
         "Failed to probe the Marlin MoE kernel",
         "My tool parser leaves empty content.",
+        "My soak test had 0 empty responses.",
+        "My benchmark was a hang, now passes.",
         "I saw no hangs, and no wrong answers.",
         "My server ran for a week without any crashes or hangs.",
         "I am asking whether it hangs with more users.",
@@ -54,6 +58,10 @@ def test_a_models_answer_further_down_is_no_report():
 
 def test_a_logged_error_comes_before_a_symptom():
     assert codes("My server hangs.", *traceback("KeyError: 3", "a.py:f:g()")) == []
+
+
+def test_the_moment_that_a_sentence_names_does_not_hide_the_error():
+    assert codes("My server fails during CUDA graph capture.", "LLVM ERROR: odd") == ["triton-compile-failure"]
 
 
 def test_the_report_places_an_error_that_has_no_frames():
