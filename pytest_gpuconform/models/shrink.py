@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from pytest_gpuconform.models.config import CONFIG_NAME, Section, is_setting, re
 from pytest_gpuconform.models.quantization import GPTQ_MODULES, GPTQ_MODULES_KEY
 from pytest_gpuconform.util.files import cache_dir, write_atomically
 
-_FEWEST_LAYERS, _MOST_LAYERS = 2, 16
+_FEWEST_LAYERS, _MOST_LAYERS, EVERY_LAYER = 2, 16, 1 << 20
 _MOST_DRAFT_LAYERS = 4  # A list with an entry for each layer may go on for those of multi-token prediction.
 # Every so many layers, one is of another kind.
 _PERIODS = (
@@ -100,8 +101,11 @@ def _kinds(text: Section, total: int) -> list[tuple[object, ...]]:
     traits: list[list[object]] = []
     layers = range(min(total, 1024))
     for key, value in _nested_items(text.values):
-        if _is_per_layer(key, value, total):
+        if _is_per_layer(key, value, total) and value != list(range(total)):
             traits.append([repr(value[layer]) for layer in layers])
+        elif _by_layer(key, value):
+            settings = {int(layer): repr(own) for layer, own in value.items()}
+            traits.append([settings.get(layer) for layer in layers])
         elif _names_layers(key, value):
             traits.append([layer in value for layer in layers])
         elif key in _PERIODS and type(value) is int and value > 0:
@@ -132,6 +136,8 @@ def _cut_lists(values: dict[str, Any], total: int | None, kept: int) -> None:
             values[key] = value[:kept] + value[total:]
         elif _names_layers(key, value):
             values[key] = [layer for layer in value if layer < kept]
+        elif _by_layer(key, value):
+            values[key] = {layer: own for layer, own in value.items() if int(layer) < kept}
 
 
 def _is_per_layer(key: str, value: Any, total: int | None) -> bool:
@@ -143,6 +149,10 @@ def _is_per_layer(key: str, value: Any, total: int | None) -> bool:
 
 def _names_layers(key: str, value: Any) -> bool:
     return key.endswith(_LAYER_NUMBERS) and isinstance(value, list) and {type(item) for item in value} <= {int}
+
+
+def _by_layer(key: str, value: Any) -> bool:
+    return "layer" in key and isinstance(value, dict) and all(re.fullmatch(r"[0-9]{1,4}", layer) for layer in value)
 
 
 def _declares_quantization(source: Path, config: Section) -> bool:

@@ -120,6 +120,14 @@ def test_the_cut_model_has_the_settings_and_no_weights(tmp_path, with_code, code
     assert (len(small.stands_for), sum(small.stands_for), small.quantized) == (2, 61, False)
 
 
+def test_settings_by_layer_number_are_cut_and_a_list_of_every_layer_sets_none_apart():
+    special = {"head_dim": 512}
+    config = DENSE | {"moe_layers": list(range(32)), "per_layer_config": {"03": special, "19": special}}
+    small = shrink.cut(Section(config)).values
+    assert (small["num_hidden_layers"], small["moe_layers"]) == (4, [0, 1, 2, 3])
+    assert small["per_layer_config"] == {"03": special}
+
+
 def test_a_huge_layer_is_cut_to_the_same_remainder():
     device = Device(Target(id="cpu", evidence="measured", kind="cpu"))
     assert cases.affordable_rows(device, 28672, 4096) == 28672

@@ -1,14 +1,40 @@
 """The engine settings that a checkpoint without weights, and perhaps without other files, can start with."""
 
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.errors import Unavailable
+from pytest_gpuconform.models import shrink
 from pytest_gpuconform.models.shrink import SmallModel
 from pytest_gpuconform.stack.engine import arguments, worker
 from pytest_gpuconform.stack.probing import find
 
 _TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json", "*.tiktoken")
+
+
+def cut(source: Path, *, trusted: bool, least: int = 2) -> SmallModel:
+    """With every layer, where the model's own config class does not take fewer."""
+    small = shrink.write(source, with_code=trusted, least=least)
+    read = find("vllm.transformers_utils.config:get_config")
+    try:
+        read(str(small.folder), trusted and small.has("*.py"))
+    except Exception:
+        return shrink.write(source, with_code=trusted, least=shrink.EVERY_LAYER)
+    return small
+
+
+@contextlib.contextmanager
+def doubting_the_cut(small: SmallModel) -> Iterator[None]:
+    """A model that looks for a layer which was left out is no fault of the stack."""
+    try:
+        yield
+    except (IndexError, KeyError) as error:
+        if len(small.stands_for) == sum(small.stands_for):
+            raise
+        raise Unavailable(f"{error!r}, which may come from leaving layers out") from error
 
 
 def settings_for(device: Device, small: SmallModel, *, trusted: bool, has_tokenizer: bool = False) -> dict[str, Any]:

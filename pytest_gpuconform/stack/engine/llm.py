@@ -11,7 +11,7 @@ from typing import Any, get_args
 from pytest_gpuconform import models
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.errors import Unavailable, Unsupported
-from pytest_gpuconform.models import shrink, tiny
+from pytest_gpuconform.models import tiny
 from pytest_gpuconform.oracles.engine import compare_top_p, reference
 from pytest_gpuconform.stack import probing, tuning
 from pytest_gpuconform.stack.engine import arguments, checkpoints, logprobs, memory, plan, virtual, worker
@@ -71,13 +71,13 @@ def run_model(device: Device, mode: Mode) -> None:
     """Start the first layers of `--gpuconform-model` with dummy weights, and confirm that they take a request."""
     assert device.model is not None
     arguments.prepare_environment(device)
-    small = shrink.write(device.model, with_code=models.trusted())
+    small = checkpoints.cut(device.model, trusted=models.trusted())
     device.note("A pass covers start-up and kernels, not the model's quality or whether it fits in memory.")
     settings = _MODEL_LIMITS | memory.budget(device, cache_bytes=_MODEL_CACHE_BYTES)
     # Prefix caching would tie a hybrid model's page size to the batch size, which is small here.
     settings |= {"enable_prefix_caching": False, "skip_tokenizer_init": False}
     settings |= checkpoints.settings_for(device, small, trusted=models.trusted())
-    with _started(device, small.folder, mode, **settings) as llm:
+    with checkpoints.doubting_the_cut(small), _started(device, small.folder, mode, **settings) as llm:
         if llm.llm_engine.model_config.runner_type != "generate":
             device.note("This model generates no text, so it was started and sent no request.")
         elif device.computes:

@@ -12,6 +12,7 @@ from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.models import hub
 from pytest_gpuconform.stack.serve.command import ServeCommand, settings_of
 from pytest_gpuconform.util.files import as_utf8, read_bounded
+from pytest_gpuconform.util.secrets import redact
 
 VARIABLE = "GPUCONFORM_SERVE"
 _CONFIG_LIMIT_MIB = 1
@@ -59,7 +60,7 @@ def _config_file(command: ServeCommand) -> dict[str, Any]:
     try:
         values = msgspec.yaml.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(f"{name}: not a YAML file of vLLM's options: {error}") from error
+        raise InputError(f"{name}: not a YAML file of vLLM's options: {redact(str(error))}") from error
     return {key.replace("_", "-"): value for key, value in values.items()}
 
 

@@ -23,7 +23,6 @@ _CONNECTIONS = (
 )
 _OF_OTHER_HOSTS = {"nnodes": 1, "node_rank": 0, "data_parallel_size": 1, "data_parallel_backend": "mp"}
 _OF_REPLICAS = ("size_local", "rank", "start_rank", "address", "hybrid_lb", "external_lb")
-_EVERY_LAYER = 1 << 20
 
 
 class Settings(NamedTuple):
@@ -78,8 +77,8 @@ def _use_small_checkpoint(device: Device, request: Request, arguments: Any) -> s
     has_draft = speculation.get("model") not in (None, "ngram", arguments.model)
     overrides = arguments.hf_overrides if isinstance(arguments.hf_overrides, dict) else {}
     whole = has_draft or arguments.hf_config_path or "num_hidden_layers" in str(overrides)
-    least = _EVERY_LAYER if whole else max(2, arguments.pipeline_parallel_size)
-    small = shrink.write(Path(request.folders[arguments.model]), with_code=request.trusted, least=least)
+    least = shrink.EVERY_LAYER if whole else max(2, arguments.pipeline_parallel_size)
+    small = checkpoints.cut(Path(request.folders[arguments.model]), trusted=request.trusted, least=least)
     folders = request.folders | {arguments.model: str(small.folder)}
     if "model" in speculation:
         speculation["model"] = folders.get(speculation["model"], speculation["model"])

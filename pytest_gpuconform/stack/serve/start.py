@@ -36,7 +36,7 @@ def start(device: Device, request: Request) -> Started:
     settled = settings.settle(device, request, parsing.parse(device, request.command))
     _warn_if_in_use(device, 1 if settled.alone else settled.ranks)
     stages = settled.arguments.pipeline_parallel_size if settled.alone else 1
-    with _noting(device, settled, stages), tuning.first_that_fits(device):
+    with _noting(device, settled, stages), checkpoints.doubting_the_cut(settled.small), tuning.first_that_fits(device):
         config = settled.arguments.create_engine_config(find("vllm.usage.usage_lib:UsageContext").OPENAI_API_SERVER)
         if stages > 1:  # A stage's layers have the shapes of the whole model's.
             config.parallel_config.pipeline_parallel_size = 1
