@@ -24,10 +24,9 @@ NAMESPACE = re.compile(r"(?:_C|_moe_C|_vllm_|_flashmla|_qutlass)\w*::")
 # The first pattern that an op's name holds says why no check calls it.
 REASONS = {
     "_C_custom_ar::|all_?reduce|reduce_scatter|all_gather|_dcp|dcp_": "needs several GPUs that compute",
-    "_C_cuda_utils::|supports|get_device|meta_size|weak_ref|cuda_view|_size$": "launches no kernel",
+    "_C_cuda_utils::|support|get_device|meta_size|weak_ref|cuda_view|_size$": "launches no kernel",
     "fp4|mxfp|sm100|_qutlass|nvfp|sm120": "for Blackwell",
     "deepseek_v4|dsv4|minimax|kimi|kda|mhc|engram|qsa|hc_|glm": "for one family of models",
-    "lora": "for LoRA",
     "awq_|gptq_gemm|gptq_shuffle|allspark|ggml|w4a8|int4b|wna16|hadacore|permute_cols": "for another format",
     "swap_blocks|copy_blocks|convert_fp8|hisparse|offload": "moves caches between devices",
     "": "on no path that vLLM takes in these checks",
@@ -58,7 +57,8 @@ def _counting(call):
         result = call(op, *arguments, **keywords)
         if read_ledger(ledger, before).launches:
             counted.add(name)
-            Path(os.environ[VARIABLE], f"{os.getpid()}.launched").write_text("\n".join(counted))
+            with Path(os.environ[VARIABLE], f"{os.getpid()}.launched").open("a") as file:
+                print(name, file=file)
         return result
 
     return __call__

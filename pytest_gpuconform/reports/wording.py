@@ -178,8 +178,9 @@ def _folded(column: Column) -> str:
 
 
 def _selections(columns: Sequence[Column]) -> list[str]:
-    choosers = grouped(
-        (column.target for column in columns if column.target.selected),
-        lambda target: ", ".join(f"{role} = {choice}" for role, choice in sorted(target.selected.items())),
-    )
+    def unforced(target: Target) -> str:
+        """A role such as linear:fp8:marlin is that of a check which forced the back end."""
+        return ", ".join(f"{role} = {name}" for role, name in sorted(target.selected.items()) if role.count(":") < 2)
+
+    choosers = grouped((column.target for column in columns if unforced(column.target)), unforced)
     return [f"{listed(target.id for target in targets)}: {choices}" for choices, targets in choosers.items()]

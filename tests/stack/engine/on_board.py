@@ -12,7 +12,7 @@ from pytest_gpuconform.models import checkpoint, formats, tiny
 from pytest_gpuconform.oracles import attention_shapes
 from pytest_gpuconform.oracles.engine import TOP_LOGPROBS, reference
 from pytest_gpuconform.results.record import Target
-from pytest_gpuconform.stack.engine import arguments, attention_layer, linear_layer, llm, logprobs
+from pytest_gpuconform.stack.engine import arguments, attention_layer, linear_layer, llm, logprobs, virtual
 
 
 def board(evidence, **engine_args):
@@ -81,6 +81,15 @@ def linear_layers():
         assert linear_layer.run(device, formats.named(name), problem, "fp16", name).shape == (3, 256)
         device.settle()
     assert all("marlin" in device.seen.selected[name].lower() for name in ("fp8", "awq", "gptq", "w4a16"))
+
+
+def large_weights_read_as_sound():
+    """Whatever an earlier tensor left in the memory that the answer gets."""
+    weights = torch.empty(1 << 20, device="cuda")
+    for leftover in (0, 255):
+        torch.full((512,), leftover, dtype=torch.uint8).cuda()
+        with virtual.small_ops_on_the_host():
+            assert (bool(weights.isnan().any()), bool((weights > 0).all()), float(weights.max())) == (False, True, 1)
 
 
 def interpreted_attention():

@@ -46,7 +46,7 @@ def test_a_block_fp8_model_starts_on_gb10_with_the_newest_release(tmp_path):
 
 
 def test_adapters_and_the_path_of_a_real_gpu_with_the_older_release():
-    run_scenarios(OLDER, "extraction", "workarounds", "linear_layers", "measured_engine")
+    run_scenarios(OLDER, "extraction", "workarounds", "linear_layers", "large_weights_read_as_sound", "measured_engine")
 
 
 def test_the_newest_release_gives_scores_and_attention_that_the_oracles_accept():
