@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.audit.build import tree
 from tests.environments.builders import gpuconform
 from tests.preflight.models import saved
 from tests.stacks import NEWEST, OLDER, python_of, user_environment
@@ -42,9 +43,14 @@ def preflight(release, folder, board, command, *options):
 
 
 @pytest.mark.wheels
-def test_a_checkpoint_that_is_quantized_by_a_second_file_starts_quantized(tmp_path):
-    saved(tmp_path, "modelopt-fp8")
-    (tmp_path / "serve.yaml").write_text("model: modelopt-fp8\nmax_model_len: 2048\n", encoding="utf-8-sig")
+def test_a_checkpoint_that_is_quantized_by_a_second_file_starts_quantized(tmp_path, monkeypatch):
+    """By its hub name, from the cache."""
+    repository, commit = tmp_path / "hub/models--team--model", "1" * 40
+    saved(repository / "snapshots", "modelopt-fp8").rename(repository / "snapshots" / commit)
+    tree(repository, {"refs/main": commit.encode()})
+    monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (tmp_path / "serve.yaml").write_text("model: team/model\nmax_model_len: 2048\n", encoding="utf-8-sig")
     status, answer = preflight(NEWEST, tmp_path, "h100", f"vllm serve --config serve.yaml --api-key {KEY}")
     assert (status, answer["answer"], answer["evidence"], answer["finding"]) == (0, "starts", "simulated", None)
     assert "fp8" in answer["selected"]["linear"].lower()
