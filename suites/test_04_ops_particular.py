@@ -3,7 +3,9 @@
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.marks import case, check, sweep
-from pytest_gpuconform.oracles import activations, gemm
+from pytest_gpuconform.oracles import activations, gemm, tensor
+from pytest_gpuconform.oracles.attention_latent import SELECTED_KEYS
+from pytest_gpuconform.oracles.compare import exactly
 from pytest_gpuconform.stack import ops
 
 pytestmark = check(stage="ops", level="full", needs=("vllm",))
@@ -57,3 +59,13 @@ def test_moe_fp32_router(device: Device, m: int, dtype: str) -> None:
     out = device.output(m, 256, dtype=torch.float32)
     out = ops.skinny_product("fp32_router_gemm", out, device.put(product.a), device.put(product.w.float()))
     device.expect(out, product.compare)
+
+
+@check(affects="sparse-MLA models, such as DeepSeek-V3.2 and GLM-5", features=("mla",))
+@sweep(case(phase=phase) for phase in ("prefill", "decode"))
+def test_sparse_mla_top_keys(device: Device, phase: str) -> None:
+    scores, lengths = tensor.shuffled(3, 8192) / 64, torch.tensor([8192, SELECTED_KEYS + 1, 5003], dtype=torch.int32)
+    visible = scores.masked_fill(torch.arange(8192) >= lengths[:, None], -torch.inf)
+    best = visible.topk(SELECTED_KEYS).indices.sort().values.int()
+    out = ops.top_keys(phase, device.put(torch.full_like(best, -1)), device.put(scores), device.put(lengths))
+    device.expect(out, lambda found: exactly("selected keys", found.sort().values, best))

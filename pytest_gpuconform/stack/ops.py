@@ -37,6 +37,14 @@ def penalize_repeats(
     return logits
 
 
+def top_keys(phase: str, out: torch.Tensor, scores: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """For each row, the places of the best among its first `lengths` scores, in no order. As sparse MLA's indexer."""
+    rows = (torch.zeros_like(lengths), lengths) if phase == "prefill" else (1, lengths)
+    op = probing.optional_op(f"top_k_per_row_{phase}")
+    probing.call_op(op, scores, *rows, out, len(scores), *scores.stride(), out.shape[1])
+    return out
+
+
 def skinny_product(name: str, out: torch.Tensor, a: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     """`a @ w.T` by "dsv3_fused_a_gemm" or "fp32_router_gemm", which vLLM keeps to Hopper and data-centre Blackwell."""
     op, platform = probing.optional_op(name), probing.find("vllm.platforms:current_platform")

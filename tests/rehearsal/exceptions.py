@@ -8,9 +8,11 @@ EXCEPTIONS = {
     r"(?i)flashinfer|test_(default_)?sampler": f"FlashInfer compiles for minutes, and {_PAST_THE_DISPATCHER}",
     r"fa4|cutedsl|b12x|TOKENSPEED": f"a kernel in CuTe DSL {_PAST_THE_DISPATCHER}",
     r"deep_gemm": f"DeepGEMM {_PAST_THE_DISPATCHER}",
-    r"humming": f"Humming {_PAST_THE_DISPATCHER}",
+    r"humming|_moe\S*(w4a16|awq|gptq)": f"Humming {_PAST_THE_DISPATCHER}",
+    r"_moe\S*mxfp4": "Triton's interpreter cannot run the matmul of triton_kernels",
+    r"FLASHMLA|_mla\S*fp8kv": "FlashMLA's kernels have no stand-in",
     r"cudnn": "a virtual board cannot run cuDNN's attention",
-    r"batch_sizes|at_size|crowd": "the same code as at small sizes, and minutes on a CPU",
+    r"batch_sizes|at_size|crowd|qwen3_next|TRITON_MLA|FLEX": "smaller cases run the same code, and these take minutes",
 }
 
 

@@ -33,6 +33,12 @@ def hide_flashinfer(device: Device, command: ServeCommand) -> None:
         backend.validate_configuration = classmethod(validate_or_hide)
 
 
+def avoid_flashinfer_gdn(arguments: Any) -> None:
+    """For gated delta, vLLM takes FlashInfer without asking whether it is there. `arguments` are its `EngineArgs`."""
+    if getattr(arguments, "gdn_prefill_backend", "absent") in (None, "auto"):
+        arguments.gdn_prefill_backend = "triton"
+
+
 def was_in_the_way(error: BaseException) -> bool:
     text = f"{type(error).__name__}: {error}"
     causes = error.__cause__ or error.__context__

@@ -12,6 +12,7 @@ from pytest_gpuconform.stack.engine import arguments, checkpoints, logprobs, mem
 from pytest_gpuconform.stack.probing import find
 from pytest_gpuconform.stack.serve import hiding, parsing, settings
 from pytest_gpuconform.stack.serve.request import Request
+from pytest_gpuconform.util.text import one_line
 
 _PROMPT = {"prompt_token_ids": list(range(3, 23))}
 _MOSTLY_FREE = 0.9
@@ -34,6 +35,8 @@ def start(device: Device, request: Request) -> Started:
         if device.target.integrated:
             hiding.pose_unified_memory()
     settled = settings.settle(device, request, parsing.parse(device, request.command))
+    if not device.computes:
+        hiding.avoid_flashinfer_gdn(settled.arguments)
     _warn_if_in_use(device, 1 if settled.alone else settled.ranks)
     stages = settled.arguments.pipeline_parallel_size if settled.alone else 1
     with _noting(device, settled, stages), checkpoints.doubting_the_cut(settled.small), tuning.first_that_fits(device):
@@ -71,7 +74,9 @@ def _noting(device: Device, settled: settings.Settings, stages: int) -> Iterator
         if too_large := next((each.fit for each in notes if each.too_large), None):
             raise Fault("model-too-large", too_large) from error
         if not device.computes and hiding.was_in_the_way(error):
-            raise Unavailable(f"the engine needs FlashInfer here, and {hiding.HIDDEN}") from error
+            raise Unavailable(
+                f"the engine needs FlashInfer here, and {hiding.HIDDEN}: {one_line(str(error), 200)}"
+            ) from error
         raise
     finally:
         for first in notes[:1]:

@@ -15,7 +15,7 @@ from tests.rehearsal.interpreter import source
 from tests.rehearsal.interpreter.narrow_floats import handle_of, numbers
 
 _ABSENT = object()
-_OWNERS = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.constexpr, tl.core.tensor_descriptor_base
+_OWNERS = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base
 _AS_IN_NUMPY = ("ceil", "cos", "exp", "exp2", "expm1", "floor", "log", "log1p", "log2", "rint", "sin", "sqrt", "tanh")
 _LIBDEVICE = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY},
@@ -58,7 +58,6 @@ def _changes():
     interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     JITFunction.__call__ = lambda kernel, *args, **kwargs: _function(kernel)(*args, **kwargs)
     tl.reduce = tl.core.reduce = functools.partial(_reduce, tl.reduce)
-    tl.constexpr.__rmod__ = lambda divisor, value: tl.constexpr(value % divisor.value)
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None  # Launches do not overlap here.
     for module in (libdevice, cuda.libdevice):
         vars(module).update({name: functools.partial(_apply, function) for name, function in _LIBDEVICE.items()})

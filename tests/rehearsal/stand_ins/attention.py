@@ -109,3 +109,14 @@ def flash(
         weights = (scores - total[..., None]).exp().masked_fill(hidden, 0)
         out[start:end] = (weights @ values).transpose(0, 1)
         log_sums[:, start:end] = total
+
+
+@stands_for("_C::top_k_per_row_prefill")
+def top_k_prefill(logits, rowStarts, rowEnds, indices, topK):
+    for row, (start, end) in enumerate(zip(rowStarts.tolist(), rowEnds.tolist(), strict=True)):
+        indices[row] = logits[row, start:end].topk(topK).indices
+
+
+@stands_for("_C::top_k_per_row_decode")
+def top_k_decode(logits, seq_lens, indices, topK):
+    top_k_prefill(logits, torch.zeros_like(seq_lens.flatten()), seq_lens.flatten(), indices, topK)
