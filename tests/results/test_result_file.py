@@ -27,8 +27,10 @@ MINIMAL = {
 
 
 def test_the_published_schema_is_current():
-    regenerate = "python -m pytest_gpuconform.result_file > docs/reference/results.schema.json"
-    assert PUBLISHED.read_text() == result_file.json_schema(), regenerate
+    def lines(schema):  # Releases of msgspec order the members of a union differently.
+        return sorted(line.rstrip(",") for line in schema.splitlines())
+
+    assert lines(PUBLISHED.read_text()) == lines(result_file.json_schema()), "run scripts/generate-docs"
 
 
 def test_what_is_written_fits_the_schema_and_reads_back(tmp_path):
