@@ -43,7 +43,8 @@ int main(int argc, char **argv) {
     if (!command) return CANNOT_START;
     memcpy(command + count, argv + 1, argc * sizeof *command); /* With the closing NULL. */
     pass_loader_variables_to_guest();
-    setenv("QEMU_ARGV0", argv[0], 1); /* Python finds its environment by this name. */
+    /* Python finds its environment by this name. Under its own name, the launcher is given the program to run. */
+    if (strcmp(basename(name), "launch.words")) setenv("QEMU_ARGV0", argv[0], 1);
     execv(command[0], command);
     perror(command[0]);
     return CANNOT_START;

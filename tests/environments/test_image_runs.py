@@ -221,12 +221,12 @@ def test_a_root_with_the_real_wheels_runs_their_kernels(shared, tmp_path):
     (root / SITE).rmdir()
     if subprocess.run(["cp", "--archive", "--link", site_of(NEWEST), root / SITE]).returncode:
         pytest.skip("needs the test environments on the disk of its temporary folders")
-    for brought in [path for pattern in ("*pytest*", "*gpuconform*") for path in (root / SITE).glob(pattern)]:
+    for brought in {path for pattern in ("*pytest*", "*gpuconform*") for path in (root / SITE).glob(pattern)}:
         shutil.rmtree(brought) if brought.is_dir() else brought.unlink()
     check = "suites/test_01_tensor.py::test_zeros"
-    boards = "--target=sim:thor", "--target=sim:v100"
+    boards = "--target=sim:h100", "--target=sim:v100"
     run = gpuconform(tmp_path, "run", "--image", root, *boards, "--trial-budget=0", check)
-    assert run.outcomes(target="sim:thor") == {"simulated"}, run.output
+    assert run.outcomes(target="sim:h100") == {"simulated"}, run.output
     assert run.checks(target="sim:v100")[0]["finding"]["code"] == "no-kernel-image-torch"
 
 
@@ -239,7 +239,8 @@ def test_an_arm64_image_runs_under_qemu(shared, tmp_path):
     root = python_root(shared / "arm", prefix / "bin" / PYTHON, prefix / "lib" / PYTHON, libraries)
     file = Built([layer(root), layer(packages(machine=183))], "arm64", settings("old")).saved(shared / "arm.tar")
     run = gpuconform(tmp_path, "run", "--image", file, "--target=sim:thor", "acme", "-k", "board", PATH=QEMU_PATH)
-    assert (run.status, run.outcomes()) == (0, {"simulated"}), run.output
+    assert run.status == 0, run.output
+    assert run.outcomes() == {"simulated"}
     stack = run.results["targets"][0]["stack"]
     assert (stack["host_arch"], stack["emulated"], stack["image"]) == ("aarch64", True, "arm.tar")
     assert "ld.so" not in run.output
