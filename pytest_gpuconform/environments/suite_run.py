@@ -132,10 +132,11 @@ def _finish(group: ProcessGroup, wait: Callable[[], object]) -> int:
 
 def _interrupt(process_group: int) -> None:
     """As a terminal would, but for bwrap, which would die and take the run with it."""
+    number = signal.SIGTERM if signal.getsignal(signal.SIGINT) is signal.SIG_IGN else signal.SIGINT  # A background job.
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError):
             if os.getpgid(pid) == process_group and Path(f"/proc/{pid}/comm").read_bytes() != b"bwrap\n":
-                os.kill(pid, signal.SIGINT)
+                os.kill(pid, number)
 
 
 def _targets(typed: Sequence[str], *, emulated: bool) -> list[str]:

@@ -37,7 +37,10 @@ def test_every_family_is_found_and_stubs_are_told_apart(release):
     absent = [family["family"] for family in found.json["families"] if not family["kernels"]]
     assert absent == ["gdn_decode" if release == stacks.OLDER else "selective_scan"]
     stubs = {each["family"]: each["sass_stub_only"] for each in found.json["families"] if each["sass_stub_only"]}
-    assert stubs == {"cutlass_fp8_per_tensor": ["sm_75", "sm_80"]}
+    # Machete is real only as sm_90a, and AWQ's own kernel starts at Turing.
+    others = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
+    own = {"awq_gemm": ["sm_70"]} if release == stacks.OLDER else {"machete": others}
+    assert stubs == {"cutlass_fp8_per_tensor": ["sm_75", "sm_80"], "flashmla": ["sm_100f"], **own}
     assert audit_in(release, "--board", "a100,h100,b200,rtx5090").status == 0
 
 

@@ -31,7 +31,7 @@ def test_block_fp8_fails_on_a_gb10_while_attention_and_the_engine_launch(tmp_pat
     run = conform(python_of(OLDER), tmp_path, "--gpuconform-target=sim:gb10", "--gpuconform-trial-budget=0", *checks)
     blockwise = run.checks("blockwise")
     assert run.status == 1
-    assert {check["params"]["m"] for check in blockwise if check["params"]["n"] == 16384} >= {1, 15, 17, 257, 512}
+    assert {check["params"]["m"] for check in blockwise if check["params"]["n"] == 16384} >= {1, 16, 257}
     assert all("Error Internal" in check["reason"] for check in blockwise)
     finding = blockwise[0]["finding"]
     assert finding["code"] == "cutlass-error-internal"

@@ -135,7 +135,7 @@ def test_an_aarch64_wheel_gets_a_python_that_starts_itself_its_tools_and_a_compi
 @pytest.mark.wheels
 def test_a_run_in_another_stack_keeps_the_users_folder_but_not_its_modules(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('shadowed')")
-    options = "--target=sim:thor", "--out=here/report", "--env=CUDA_MODULE_LOADING=LAZY"
+    options = "--target=sim:h100", "--out=here/report", "--env=CUDA_MODULE_LOADING=LAZY"
     run = gpuconform(tmp_path, "run", "--vllm", python_of(NEWEST), *options, "suites/test_01_tensor.py::test_zeros")
     assert run.status == 0, run.output
     (target,) = json.loads((tmp_path / "here/report/results.json").read_text())["targets"]

@@ -62,7 +62,8 @@ def _also_on_the_host(op: Any, arguments: Any, options: dict[str, Any]) -> Any:
         host_arguments, host_options = trees.tree_map(_for_the_host, (arguments, options))
         return op(*host_arguments, **host_options)
 
-    if inputs and torch.Tag.dynamic_output_shape in op.tags and op.overloadpacket is not torch.ops.aten.index:
+    sized_by_data = torch.Tag.dynamic_output_shape in op.tags or op.overloadpacket is torch.ops.aten.repeat_interleave
+    if inputs and sized_by_data and op.overloadpacket is not torch.ops.aten.index:
         return trees.tree_map_only(torch.Tensor, lambda result: result.to(inputs[0].device), compute())
     result = op(*arguments, **options)
     outputs = trees.tree_leaves(result)
