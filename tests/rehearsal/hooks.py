@@ -10,6 +10,7 @@ AFTER_IMPORT = {
     "pytest_gpuconform.endurance.soak": "suite:shorten_soak",
     "pytest_gpuconform.qualify.bundle": "labels:label_bundles",
     "pytest_gpuconform.qualify.required_checks": "suite:narrow_required_checks",
+    "pytest_gpuconform.reports.answer": "labels:label_answers",
     "pytest_gpuconform.results.result_file": "labels:store_as_simulated",
     "pytest_gpuconform.runner.child_handle": "suite:withhold_uncomputed",
     "pytest_gpuconform.session.planning": "suite:narrow_planning",

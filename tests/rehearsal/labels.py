@@ -39,6 +39,12 @@ def label_pages(files):
         write(path, data)
 
 
+def label_answers(answer):
+    @around(answer, "sentence")
+    def _(sentence, *arguments):
+        return sentence(*arguments).replace("(measured)", f"({MARK})")
+
+
 def label_bundles(bundle):
     @around(bundle, "write_bundle")
     def _(write, path, results, waivers, extras):

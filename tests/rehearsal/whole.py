@@ -78,7 +78,7 @@ def test_model(tmp_path, model, check):
 
 @pytest.mark.parametrize(
     ("refuse", "answer", "working"),
-    [("nothing", "starts", None), ("flash_fwd", "fails", "--attention-backend TRITON_ATTN")],
+    [("nothing", "starts", None), ("FlashAttnFwd", "fails", "--attention-backend TRITON_ATTN")],
 )
 def test_preflight(tmp_path, refuse, answer, working):
     command = f"vllm serve {small_model(tmp_path)} --max-model-len 128 --max-num-seqs 2 --max-num-batched-tokens 128"
@@ -87,6 +87,7 @@ def test_preflight(tmp_path, refuse, answer, working):
     run = rehearse(tmp_path, "gpuconform", "preflight", *options, "--", command, env=FORK, refuse=refuse, memory=2)
     [found] = answers(result_file.load(tmp_path / "gpuconform-report"))
     assert (found.answer, found.working_command) == (answer, working and f"{command} {working}"), run.output
+    assert "(measured)" not in run.output
     assert working or len(run.checks("test_command_starts")[0]["measurements"]) > 3
 
 

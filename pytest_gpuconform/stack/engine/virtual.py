@@ -62,8 +62,7 @@ def _also_on_the_host(op: Any, arguments: Any, options: dict[str, Any]) -> Any:
         host_arguments, host_options = trees.tree_map(_for_the_host, (arguments, options))
         return op(*host_arguments, **host_options)
 
-    sized_by_data = torch.Tag.dynamic_output_shape in op.tags or op.overloadpacket is torch.ops.aten.repeat_interleave
-    if inputs and sized_by_data and op.overloadpacket is not torch.ops.aten.index:
+    if inputs and _is_sized_by_data(op, arguments):
         return trees.tree_map_only(torch.Tensor, lambda result: result.to(inputs[0].device), compute())
     result = op(*arguments, **options)
     outputs = trees.tree_leaves(result)
@@ -75,6 +74,12 @@ def _also_on_the_host(op: Any, arguments: Any, options: dict[str, Any]) -> Any:
             for output, value in zip(outputs, trees.tree_leaves(compute()), strict=True):
                 _for_the_host(output).copy_(value)
     return result
+
+
+def _is_sized_by_data(op: Any, arguments: Any) -> bool:
+    if op.overloadpacket is torch.ops.aten.index:
+        return any(index is not None and index.dtype == torch.bool for index in arguments[1])
+    return torch.Tag.dynamic_output_shape in op.tags or op.overloadpacket is torch.ops.aten.repeat_interleave
 
 
 def _as_of_sound_weights(op: Any, result: Any) -> Any:
