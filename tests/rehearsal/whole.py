@@ -76,19 +76,16 @@ def test_model(tmp_path, model, check):
     expect_passes(rehearse(tmp_path, *SUITE, f"--gpuconform-model={model}", check, env=FORK), [check])
 
 
-@pytest.mark.parametrize(
-    ("refuse", "answer", "working"),
-    [("nothing", "starts", None), ("FlashAttnFwd", "fails", "--attention-backend TRITON_ATTN")],
-)
-def test_preflight(tmp_path, refuse, answer, working):
+@pytest.mark.parametrize(("flags", "answer"), [("", "starts"), ("--attention-backend FLASHMLA", "fails")])
+def test_preflight(tmp_path, flags, answer):
     command = f"vllm serve {small_model(tmp_path)} --max-model-len 128 --max-num-seqs 2 --max-num-batched-tokens 128"
     command += " --gpu-memory-utilization 0.5"
     options = "--level=quick", "--trial-budget=1800"
-    run = rehearse(tmp_path, "gpuconform", "preflight", *options, "--", command, env=FORK, refuse=refuse, memory=2)
+    run = rehearse(tmp_path, "gpuconform", "preflight", *options, "--", f"{command} {flags}", env=FORK, memory=2)
     [found] = answers(result_file.load(tmp_path / "gpuconform-report"))
-    assert (found.answer, found.working_command) == (answer, working and f"{command} {working}"), run.output
+    assert (found.answer, found.working_command) == (answer, command if flags else None), run.output
     assert "(measured)" not in run.output
-    assert working or len(run.checks("test_command_starts")[0]["measurements"]) > 3
+    assert flags or len(run.checks("test_command_starts")[0]["measurements"]) > 3
 
 
 def test_older_release(tmp_path):
