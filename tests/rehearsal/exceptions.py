@@ -11,6 +11,7 @@ EXCEPTIONS = {
     r"humming|_moe\S*(w4a16|awq|gptq)": f"Humming {_PAST_THE_DISPATCHER}",
     r"_moe\S*mxfp4": "Triton's interpreter cannot run the matmul of triton_kernels",
     r"FLASHMLA|_mla\S*fp8kv": "FlashMLA's kernels have no stand-in",
+    r"test_gdn\S*(prefill|speculative)|hybrid": "vLLM's fused GDN kernels have no stand-in",
     r"cudnn": "a virtual board cannot run cuDNN's attention",
     r"batch_sizes|at_size|crowd|qwen3_next|TRITON_MLA|FLEX": "smaller cases run the same code, and these take minutes",
 }

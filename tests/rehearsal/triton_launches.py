@@ -1,7 +1,6 @@
 """Triton and Inductor compile and launch on the board as usual. Then the kernel's source is interpreted."""
 
 import copy
-import functools
 import importlib
 
 from tests.rehearsal import launches
@@ -31,25 +30,20 @@ def compute_inductor(heuristics):
     @around(heuristics.CachingAutotuner, "run")
     def _(run, tuner, *args, stream, **kwargs):
         def plan(_):
-            kernel = _with_source(tuner)
+            if tuner.fn.fn is None:  # The cache keeps no source.
+                tuner.fn = tuner._reload_kernel().fn
             config = copy.deepcopy(tuner.launchers[0].config)
             for name, size in config.kwargs.items():
                 config.kwargs[name] = max(size, _LEAST_XBLOCK) if name.startswith("XBLOCK") else size
             values, grid = tuner._interpret_args_grid(args, config)
-            passed = [param.name for param in kernel.params if not param.is_constexpr]
+            passed = [param.name for param in tuner.fn.params if not param.is_constexpr]
             given = tuner.triton_meta["constants"] | dict(zip(passed, values, strict=False)) | config.kwargs
-            return _step(kernel, {name: given[name] for name in kernel.arg_names}, grid)
+            return _step(tuner.fn, {name: given[name] for name in tuner.fn.arg_names}, grid)
 
         name = tuner.inductor_meta.get("kernel_name")
         return launches.launched(name, lambda: run(tuner, *args, stream=stream, **kwargs), plan)
 
     around(heuristics.CachingAutotuner, "bench")(_only_timed)
-
-
-@functools.cache
-def _with_source(tuner):
-    """The cache keeps no source. Given back to the tuner, it would stop vLLM from pickling that."""
-    return tuner.fn if tuner.fn.fn is not None else tuner._reload_kernel().fn
 
 
 def discard_inductor_timing(benchmarking):

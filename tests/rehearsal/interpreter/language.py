@@ -15,6 +15,7 @@ from tests.rehearsal.interpreter import source
 from tests.rehearsal.interpreter.narrow_floats import handle_of, numbers
 
 _ABSENT = object()
+_functions = {}
 _OWNERS = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base
 _AS_IN_NUMPY = ("ceil", "cos", "exp", "exp2", "expm1", "floor", "log", "log1p", "log2", "rint", "sin", "sqrt", "tanh")
 _LIBDEVICE = {
@@ -70,9 +71,10 @@ def _changes():
 
 
 def _function(kernel):
-    if "rehearsed" not in vars(kernel):
-        kernel.rehearsed = source.function_of(kernel, {id(old): new for _, _, old, new in _changes()})
-    return kernel.rehearsed
+    """Kept apart from the kernel, which Inductor pickles."""
+    if id(kernel) not in _functions:
+        _functions[id(kernel)] = kernel, source.function_of(kernel, {id(old): new for _, _, old, new in _changes()})
+    return _functions[id(kernel)][1]
 
 
 def _apply(function, *operands):
