@@ -138,6 +138,10 @@ class Scheduler:
             second.attempts = [Attempt(outcome=first.outcome, reason=first.reason, log=first.log)]
             second.warnings.append(diagnosis.finding("killed-from-outside", self.facts(second), [first.reason]))
             return second
+        if was_killed(first) and self.target.kind == "sim" and (traits.for_serve or traits.for_model):
+            # A virtual board's memory is the host's, which a large model can fill.
+            first.outcome, first.finding = "unavailable", None
+            return first
         if second.outcome not in NO_FAULT:
             self._repeated.add(_symptom(first))
             first.attempts = [Attempt(outcome=second.outcome, reason=second.reason)]

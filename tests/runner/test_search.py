@@ -41,6 +41,8 @@ class Engine:
         if component == "unknown":
             reply = Finished("unavailable", "the board cannot tell")
         seen = Observations(alternatives=OFFERED, component=component)
+        if component == "killed":
+            return Execution(None, -9, seen, "", Ledger(), 1.0, False)
         return Execution(reply, None, seen, "", Ledger(), 1.0, False)
 
     def stop(self):
@@ -99,3 +101,9 @@ def test_a_trial_that_could_not_be_judged_gives_no_command(search):
     answer, _, said = search(lambda command: "MoE" if command == "vllm serve m" else "unknown")
     assert answer.working_command is None
     assert "could not be judged" in said
+
+
+def test_a_host_too_small_for_the_virtual_board_is_not_the_commands_fault(search):
+    answer, started, _ = search(lambda command: "killed")
+    assert (answer.answer, answer.finding, len(started)) == ("unknown", None, 2)
+    assert "runs out of memory" in answer.reason

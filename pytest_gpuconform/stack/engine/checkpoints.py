@@ -20,6 +20,11 @@ def cut(source: Path, *, trusted: bool, least: int = 2) -> SmallModel:
     small = shrink.write(source, with_code=trusted, least=least)
     read = find("vllm.transformers_utils.config:get_config")
     try:
+        # The class can fill in kinds of layer that the file does not name.
+        whole = read(str(source), trusted and small.has("*.py")).get_text_config()
+        kinds = list(getattr(whole, "layer_types", None) or ())
+        if (needed := max(map(kinds.index, kinds), default=0) + 1) > len(small.stands_for):
+            small = shrink.write(source, with_code=trusted, least=needed)
         read(str(small.folder), trusted and small.has("*.py"))
     except Exception:
         return shrink.write(source, with_code=trusted, least=shrink.EVERY_LAYER)

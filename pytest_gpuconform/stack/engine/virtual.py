@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from typing import Any
+from unittest import mock
 
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
@@ -11,6 +12,7 @@ from pytest_gpuconform.stack import probing
 from pytest_gpuconform.stack.engine import logprobs
 
 _SMALL = 1 << 16  # Elements. Scales, offsets and maps are smaller; weights are larger, and must stay untouched.
+_HUGE = 1 << 26
 _STEPS = 4  # Enough for a prefill and a decode, also where scheduling runs a step ahead.
 
 
@@ -33,6 +35,18 @@ def inspect_models_in_this_process() -> None:
     """vLLM spends a second import of itself to keep CUDA out of a process that forks. This one does not fork."""
     if registry := probing.find_optional("vllm.model_executor.models.registry"):
         registry._run_in_subprocess = lambda inspect: inspect()
+
+
+def pinned_buffers_untouched() -> contextlib.AbstractContextManager[object]:
+    """vLLM pins room for every token of every request: 43 GB at ten million tokens. New pages are zero already."""
+    zeros = torch.zeros
+
+    def untouched(*size: Any, **options: Any) -> torch.Tensor:
+        large = options.get("pin_memory") and size and torch.empty(*size, device="meta").numel() > _HUGE
+        return torch.empty(*size, **options) if large else zeros(*size, **options)
+
+    patch: contextlib.AbstractContextManager[object] = mock.patch("torch.zeros", untouched)
+    return patch
 
 
 def sizes_from_the_host(device: Device) -> contextlib.AbstractContextManager[object]:

@@ -18,6 +18,10 @@ class Worker(_Base, Inspector):  # type: ignore[misc]
         self._selections = alternatives.Selections()
         super().__init__(*arguments, **options)
 
+    def init_device(self) -> Any:
+        with virtual.pinned_buffers_untouched() if self._plan.virtual else contextlib.nullcontext():
+            return super().init_device()
+
     def load_model(self, *arguments: Any, **options: Any) -> Any:
         on_the_host = virtual.small_ops_on_the_host() if self._plan.virtual else contextlib.nullcontext()
         with self._noting_alternatives(), self._selections.watching(), on_the_host:
