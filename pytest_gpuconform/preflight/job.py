@@ -17,7 +17,6 @@ from pytest_gpuconform.results import result_file
 from pytest_gpuconform.results.record import Results
 from pytest_gpuconform.stack.serve import paste
 from pytest_gpuconform.stack.serve.command import quoted, read_command
-from pytest_gpuconform.util.secrets import is_secret
 from pytest_gpuconform.verdict.answer import Answer, answers
 
 _QUIET = ("-qq", "--no-header", "--no-summary", "-oconsole_output_style=classic")
@@ -53,10 +52,5 @@ def _image_of(line: DockerLine, stack: StackChoice) -> StackChoice:
         raise InputError("a `docker run` line brings its own vLLM: leave out --vllm, or give the `vllm serve` command")
     if stack.image not in (None, line.image):
         raise InputError(f"the line runs {line.image}, and --image names another")
-    others = {
-        name: value
-        for name, value in line.variables.items()
-        if line.settings.get(name) != value or is_secret(name)  # Set by a file, by name alone, or by --gpus.
-    }
     platform = stack.platform or line.platform
-    return replace(stack, image=line.image, platform=platform, variables=others | stack.variables)
+    return replace(stack, image=line.image, platform=platform, variables=line.variables | stack.variables)
