@@ -16,10 +16,10 @@ from pytest_gpuconform.environments.named_paths import with_blobs
 from pytest_gpuconform.environments.programs import Say
 from pytest_gpuconform.errors import InputError
 from pytest_gpuconform.stack.serve.command import is_reference, quoted
+from pytest_gpuconform.stack.serve.paste import ASSIGNMENT
 from pytest_gpuconform.util.files import as_utf8, read_bounded
 from pytest_gpuconform.util.secrets import is_secret, redact
 
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _OLD_SERVER = "vllm.entrypoints.openai.api_server"
 _SHELL_OPERATOR = re.compile(r"[;&|<>()]+")
 _OF_THE_SYSTEM = ("/dev", "/proc", "/sys", "/run", "/var/run")  # Devices and sockets, which read-only does not close.
@@ -70,7 +70,7 @@ class DockerLine:
         if at := next((n for n, word in enumerate(rest) if word.partition("=")[0] == "--model"), -1) + 1:
             value = rest[at - 1].partition("=")[2:] if "=" in rest[at - 1] else rest[at : at + 1]
             rest = [*value, *rest[: at - 1], *rest[at + ("=" not in rest[at - 1]) :]]
-        settings = [word for word in words[:first] if _ASSIGNMENT.match(word)]
+        settings = [word for word in words[:first] if ASSIGNMENT.match(word)]
         return [*settings, "vllm", "serve", *(self._from_folder(word, folder) for word in rest)]
 
     @property
@@ -81,7 +81,7 @@ class DockerLine:
     def with_command(self, command: Sequence[str], say: Say) -> list[str]:
         """This line, changed to run `[VAR=VALUE]... vllm serve MODEL ...` with those variables for its own settings."""
         first, after = _find_server(command, self.image)
-        start = self._start_with(dict(word.split("=", 1) for word in command[:first] if _ASSIGNMENT.match(word)))
+        start = self._start_with(dict(word.split("=", 1) for word in command[:first] if ASSIGNMENT.match(word)))
         entrypoint, arguments, _ = self._command(say)
         served, whole = list(command[after:]), [*entrypoint, *arguments]
         if any(_OLD_SERVER in word for word in whole) and served[:1] and served[0][:1] != "-":
