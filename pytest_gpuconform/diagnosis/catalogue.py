@@ -30,8 +30,15 @@ _CHANGE_RELEASE = (
     "Try the newest release, where such faults are often mended; if this began with an upgrade, roll back. "
     "If every release fails, report it."
 )
+_BEFORE_AN_UPGRADE = 2  # Steps. A switch is quicker to try, and a newer release is the commonest cure.
 _DEFAULT_PTXAS = "/usr/local/cuda/bin/ptxas"
 _TWO_WAYS = ("attention", "MoE")  # Which of their backends a model takes is seldom known.
+# Where to look when a report names only the library.
+_SERVED_BY = {
+    "FlashInfer": ("MoE", "attention", "linear"),
+    "Triton": ("MoE", "attention"),
+    "CUTLASS": ("MoE", "linear"),
+}
 # The first CUDA release that compiles for each capability, under today's name for it.
 _FIRST_CUDA = {89: "11.8", 90: "11.8", 100: "12.8", 103: "12.9", 107: "13.4", 110: "13.0", 120: "12.8", 121: "12.9"}
 
@@ -93,15 +100,18 @@ def cause_of(code: str, facts: Facts) -> str:
 def fix_steps(code: str, facts: Facts | None) -> list[str]:
     """The sentences of a fix. Without facts, all of them, each with its condition."""
     sentences = [advice.sentence for advice in _advice(code, facts)]
-    sentences += [_CHANGE_RELEASE] if _entry(code).comes_and_goes else []
     if facts and _entry(code).kind in ("fault", "other-error"):
         cures = [cure for cure in facts.cures if printable(redact(cure)) == cure]
-        sentences += [f"The report itself says that it works {', or '.join(cures)}."] if cures else []
+        sentences[:0] = [f"The report itself says that it works {', or '.join(cures)}."] if cures else []
         quoted = remedies.advice_in(redact(facts.message))
         sentences += [f'The message itself says: "{quoted.removesuffix(".")}".'] if quoted else []
     # One flag can steer several components.
     unique = {sentence.partition("`, which steers")[0]: sentence for sentence in reversed(sentences)}
-    return sorted(unique.values(), key=sentences.index)
+    steps = sorted(unique.values(), key=sentences.index)
+    if _entry(code).comes_and_goes:
+        upgrade = releases.upgrade(facts) if facts and facts.in_log else None
+        steps.insert(_BEFORE_AN_UPGRADE if upgrade else len(steps), upgrade or _CHANGE_RELEASE)
+    return steps
 
 
 def route_steps(component: str) -> list[str]:
@@ -144,13 +154,15 @@ def _advice(code: str, facts: Facts | None, with_release: bool = True) -> Iterat
 
 
 def _spelled(switch_id: str, facts: Facts | None) -> list[_Advice]:
-    known = facts or Facts()
+    known, found = facts or Facts(), spellings(switch_id, facts)
+    if known.in_log and all(switch.when.vllm for switch in found):
+        found = found[:1]  # A report that does not give its release is most likely of a recent one.
     return [
         _Advice(
             replace(switch, env={name: _filled(value, known) for name, value in switch.env.items()}),
             switch.when.open_questions(known),
         )
-        for switch in spellings(switch_id, facts)
+        for switch in found
     ]
 
 
@@ -159,24 +171,37 @@ def _around(step: Step, facts: Facts) -> Iterator[_Advice]:
     failing = [facts.kernel] if facts.kernel else list(step.around or ())
     called_directly = facts.kernel and facts.stage and facts.stage not in ENGINE_STAGES
     named = facts.named if step.suspects or not facts.kernel else ()
-    suspects = [] if called_directly else [*named, *filter(facts.uses, step.suspects)]
-    ordered = [*failing, *suspects] if facts.kernel else [*named, *failing, *suspects]
+    unplaced = _SERVED_BY.get(facts.backend or "", ()) if facts.in_log and not facts.kernel else ()
+    suspects = [] if called_directly else [*named, *filter(facts.uses, (*unplaced, *step.suspects))]
+    only_said = facts.in_log and not facts.message
+    ordered = [*failing, *suspects] if facts.kernel and not only_said else [*named, *failing, *suspects]
     components = [component for component in dict.fromkeys(ordered) if component in routes()]
+    # A run tries every step. A person tries a few, so each strong suspect gets a turn before any gets a second.
+    urgent: list[_Advice] = []
+    rest: list[_Advice] = []
     for place, component in enumerate(components):
         within = facts.within(component)
-        if component in failing or within.backend != "Triton":  # People choose Triton to get away from a fault.
-            yield from _drops(component, facts)
+        # People choose Triton to get away from a fault.
+        drops = _drops(component, facts)
+        drops = [each for each in drops if component in failing or "triton" not in each.sentence.lower()]
         ways = [way for each in routes()[component].switches if (way := _spelled(each, within))]
         if component in failing:
-            yield from itertools.chain(*ways)
+            steps, lead = [*drops, *itertools.chain(*ways)], len(drops) + 1
         else:  # A suspect gets only its likeliest ways, as the newest release spells them.
-            yield from (way[0] for way in ways[: 1 if place and component not in _TWO_WAYS else 2])
+            steps = [*drops, *(way[0] for way in ways[: 1 if place and component not in _TWO_WAYS else 2])]
+            chosen = drops and component != "extras" and not (facts.kernel and routes()[component].switches)
+            lead = 1 if chosen or component in named or not place else 0
+        lead = lead if facts.in_log else 0
+        urgent += steps[:lead]
+        rest += steps[lead:]
+    yield from (*urgent, *rest)
 
 
 def _drops(component: str, facts: Facts) -> list[_Advice]:
     route = routes()[component]
     drops = [f"Drop `{typed}`, which steers {route.title}." for typed in route.choices(facts)]
-    in_use = component in (facts.kernel, *facts.selected, *facts.named)
+    needed = facts.sparse and component == "KV format"
+    in_use = component in (facts.kernel, *facts.selected, *facts.named) and not needed
     return [_Advice(each) for each in drops or [route.otherwise] * in_use if each]
 
 
@@ -204,6 +229,6 @@ def _filled(text: str, facts: Facts) -> str:
         backend=facts.backend or "A kernel",
         where=f" It was reported in {route.title}{f' ({facts.backend})' if facts.backend else ''}." if route else "",
         missing=f" Here it lacks {facts.missing}." if facts.missing else "",
-        piece=facts.missing or "the piece that the error names",
+        piece=facts.missing or "what is missing",
         ptxas=facts.ptxas or _DEFAULT_PTXAS,
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from pytest_gpuconform.boards import parse_driver, profile_of, version_text
-from pytest_gpuconform.diagnosis import prose
+from pytest_gpuconform.diagnosis import claims, prose
 from pytest_gpuconform.diagnosis.facts import Facts, release_of
 from pytest_gpuconform.diagnosis.frames import components_in, is_mla, is_sparse, quantization_in
 from pytest_gpuconform.diagnosis.invocation import Invocation
@@ -72,6 +72,7 @@ PATTERNS: dict[str, tuple[str, ...]] = {
     "DeepGEMM": (r"deepgemm (warmup|e8m0 enabled)",),
     "speculation": (r"specdecoding (metrics)", r"scheduled_spec_decode_tokens=\{(\w)"),
     "runner": (r"using (v2) model runner",),
+    "several_gpus": (r"vllm is using (nccl)",),
     "mixed_gpus": (r"detected (different) devices in the system",),
     "model_loaded": (r"model loading took (\d)", r"loading model weights took (\d)"),
 }
@@ -114,13 +115,9 @@ class Clues:
                 self._prose += f"\n{self.written[-1].text}"
 
     @property
-    def cures(self) -> tuple[str, ...]:
-        return prose.cures_in(self._prose)
-
-    @property
-    def account(self) -> str:
-        """What a person wrote about the failure."""
-        return prose.of_the_failure(self._prose)
+    def words(self) -> str:
+        """All that a person wrote."""
+        return self._prose
 
     def values(self) -> dict[str, str | None]:
         """What programs printed, and for the rest what a person wrote."""
@@ -137,13 +134,18 @@ class Clues:
         return {name: value or written.get(name) for name, value in values.items()}
 
 
-def facts_of(values: Mapping[str, str | None], start: Invocation, account: str) -> Facts:
+def facts_of(values: Mapping[str, str | None], start: Invocation, words: str) -> Facts:
+    account = claims.of_the_failure(words)
     sm = int(values["sm"].replace(".", "")) if values["sm"] else None
     board = profile_of(sm) if sm else None
     model = f"{start.model or ''} {values['architecture'] or ''}"
-    named = {name: clause for clause in reversed(account.splitlines()) for name in components_in(clause)}
+    named: dict[str, str] = {}
+    for clause in account.splitlines():
+        named |= {name: clause for name in components_in(clause) if name not in named}
     selected = named | {name: chosen or named.get(name, "") for name, chosen in _implied(model, start).items()}
     selected |= {name: value for name in _COMPONENTS if (value := values[name])}
+    if values["several_gpus"] and "--tensor-parallel-size" not in start.flags:
+        selected.setdefault("all-reduce", "")
     if "DeepGEMM" in selected or (sm and sm >= 90 and _BLOCK_FP8_MODEL.search(model)):
         selected["DeepGEMM"] = "DeepGEMM"
     sparse = bool(_SPARSE_MODEL.search(model)) or is_sparse(selected.get("attention", ""))
@@ -152,6 +154,7 @@ def facts_of(values: Mapping[str, str | None], start: Invocation, account: str) 
         selected["MoE"] = ""
     driver_cuda = parse_driver(values["driver"] or "")
     quantizations = (quantization_in(text or "") for text in (values["linear"], values["quantization"], start.model))
+    by_name = "MXFP4" if "gpt-oss" in model.lower() else "block FP8" if _BLOCK_FP8_MODEL.search(model) else None
     return Facts(
         gpu=values["gpu"],
         sm=sm,
@@ -163,18 +166,21 @@ def facts_of(values: Mapping[str, str | None], start: Invocation, account: str) 
         vllm=values["vllm"],
         torch=values["torch"],
         triton=values["triton"] or _triton_of(values),
-        quantization=next(filter(None, quantizations), None) or ("MXFP4" if "gpt-oss" in model.lower() else None),
+        quantization=next(filter(None, quantizations), None) or by_name,
         vision="encoder attention" in selected or None,
         mla=mla or None,
         sparse=sparse or None,
         wsl=bool(values["wsl"]) or None,
         mixed_gpus=bool(values["mixed_gpus"]) or None,
+        several_gpus="all-reduce" in selected or None,
         torch_works=True if values["model_loaded"] else None,
         in_log=True,
         selected=selected,
-        named=tuple(reversed(named)),
+        named=tuple(named),
         options=start.options,
         implied=start.implied,
+        cures=tuple(cure for cure in claims.cures_in(words) if cure != f"with vLLM {values['vllm']}"),
+        tried=claims.tried_in(words),
     )
 
 
@@ -187,7 +193,7 @@ def _implied(model: str, start: Invocation) -> dict[str, str]:
         "Mamba": _MAMBA_MODEL.search(model),
         "prefix caching": "--enable-prefix-caching" in start.flags or _GDN_MODEL.search(model),
         "encoder attention": _VISION_MODEL.search(model),
-        "all-reduce": start.flags.get("--tensor-parallel-size", ["1"]) != ["1"],
+        "all-reduce": any(start.flags.get(f"--{kind}-parallel-size", ["1"]) != ["1"] for kind in ("tensor", "data")),
         "KV transfer": "--kv-transfer-config" in start.flags,
         "speculation": any(name.startswith("--speculative") for name in start.flags),
     }

@@ -23,6 +23,7 @@ _PHRASES = {
     "mla": "an MLA model",
     "sparse": "sparse attention",
     "wsl": "WSL",
+    "several_gpus": "several GPUs",
     "in_check": "a failed check",
     "in_log": "a log",
     "says": "{} in the error",
@@ -48,6 +49,7 @@ class When(Struct, frozen=True, forbid_unknown_fields=True):
     mla: bool | None = None
     sparse: bool | None = None
     wsl: bool | None = None
+    several_gpus: bool | None = None
     in_check: bool | None = None
     in_log: bool | None = None
     says: tuple[str, ...] | None = None  # One of these is in the error or around it, in any letter case.

@@ -7,17 +7,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_gpuconform.boards import board_for
-from pytest_gpuconform.diagnosis import endings, places, releases
+from pytest_gpuconform.diagnosis import claims, endings, places, releases
 from pytest_gpuconform.diagnosis.catalogue import UNRECOGNISED, Kind, cause_of, entries, fix_steps
 from pytest_gpuconform.diagnosis.causes import Cause, causes_in
 from pytest_gpuconform.diagnosis.clues import facts_of
 from pytest_gpuconform.diagnosis.facts import Facts
+from pytest_gpuconform.diagnosis.frames import features_named, in_use
 from pytest_gpuconform.diagnosis.invocation import Invocation
-from pytest_gpuconform.diagnosis.prose import of_the_failure
+from pytest_gpuconform.diagnosis.lines import Line
 from pytest_gpuconform.diagnosis.scan import Scan, scan
 from pytest_gpuconform.diagnosis.signatures import told
 from pytest_gpuconform.diagnosis.switches import routes
-from pytest_gpuconform.diagnosis.symptoms import NOT_SHOWN, symptom_in
+from pytest_gpuconform.diagnosis.symptoms import NOT_SHOWN, complains, symptom_in, topic_of
 from pytest_gpuconform.util.secrets import redact
 from pytest_gpuconform.util.text import one_line
 
@@ -35,6 +36,7 @@ _ASYNCHRONOUS = (
     "The error may belong to an earlier launch: CUDA reports a fault at some later call, so the traceback may show "
     "an innocent one. Rerun with CUDA_LAUNCH_BLOCKING=1 and --enforce-eager to see the right one."
 )
+_ONLY_WORDS = "This rests on the report's words alone. Explain the engine's whole output to be sure."
 _CUT_OFF = "A log that was cut off here, or copied while the work went on, looks the same."
 
 
@@ -64,12 +66,13 @@ class Explanation(Struct, kw_only=True):
 def explain_log(chunks: Iterable[str]) -> Explanation:
     found = scan(chunks)
     values = found.clues.values()
-    account = found.clues.account
+    account = claims.of_the_failure(found.clues.words)
     start = found.starts.before(found.first_error.line_number if found.first_error else None, values["model"], account)
-    facts = replace(facts_of(values, start, account), cures=found.clues.cures)
-    causes = causes_in(found, facts)
+    facts = facts_of(values, start, found.clues.words)
+    is_over = claims.ends_well(found.clues.words)
+    causes = [cause for cause in causes_in(found, facts) if not (is_over and cause.hit.prose)]
     harmless = [cause for cause in causes if cause.kind == "harmless"]
-    symptom = _symptom(found, facts) if harmless == causes else None
+    symptom = _symptom(found, facts) if harmless == causes and not is_over else None
     unrecognised = None
     next_steps: list[str] = []
     if error := _unexplained_error(found, causes):
@@ -132,7 +135,10 @@ def _placed(error: Cause, facts: Facts, symptom: Cause | None) -> Cause | None:
         return Cause(error.code, dataclasses.replace(error.hit, call=f"{error.hit.call}\n{symptom.hit.call}"), False)
     if places.is_of_a_feature(error.hit):
         return Cause("feature-failure", error.hit, survived=False)
-    return error if places.is_of_a_kernel(error.hit) else None
+    if places.is_of_a_kernel(error.hit):
+        return error
+    code = topic_of(error.hit.quote) or ("model-config" if places.is_of_the_model(error.hit) else None)
+    return Cause(code, error.hit, survived=False) if code else None
 
 
 def _symptom(found: Scan, facts: Facts) -> Cause | None:
@@ -143,10 +149,23 @@ def _symptom(found: Scan, facts: Facts) -> Cause | None:
     code, line = said
     if code not in _WHILE_SERVING and found.started_at and not line.prose:
         return None  # A library's complaint, which the server outlived.
-    for each in (line, *found.clues.written[:_FIRST_LINES]) if code == NOT_SHOWN else ():
-        blamed = facts.at(each.text if each is line else of_the_failure(each.text))
-        if blamed.kernel in routes() and blamed.backend:
-            return Cause("backend-failure", told("backend-failure", each), survived=False)
+    if code != NOT_SHOWN:
+        return _told(code, line)
+    return _blamed([line, *found.clues.written[:_FIRST_LINES], *filter(complains, found.clues.written)], facts)
+
+
+def _blamed(lines: list[Line], facts: Facts) -> Cause:
+    """A complaint is about the backend or feature that it names, or else that the other lines do."""
+    accounts = [(lines[0], told(NOT_SHOWN, lines[0]).call)]
+    accounts += [(line, claims.of_the_failure(line.text)) for line in lines[1:]]
+    for line, words in accounts:
+        if (named := facts.at(in_use(words))).backend or (named.kernel in routes() and named.kernel not in _SHARED):
+            return _told("backend-failure", line)
+    blaming = (_told("feature-failure", line) for line, words in accounts if features_named(words))
+    return next(blaming, _told(NOT_SHOWN, lines[0]))
+
+
+def _told(code: str, line: Line) -> Cause:
     return Cause(code, told(code, line), survived=False)
 
 
@@ -154,7 +173,7 @@ def _ending(found: Scan, facts: Facts, began: bool) -> Iterator[Item]:
     """What a log without an error ends in: a stall, or a start that was not seen to finish."""
     last = endings.last_logged(found.tail)
     stall = endings.stall_in(found.tail, started=bool(found.started_at))
-    if not stall and began and last and not found.started_at:
+    if not stall and began and last and any(line.tone == "info" for line in found.tail) and not found.started_at:
         stall = endings.UNFINISHED, last
     if stall:
         code, line = stall
@@ -200,6 +219,8 @@ def _fitted_item(code: str, facts: Facts, quote: str, line: int) -> Item:
 
 
 def _caution(cause: Cause) -> str | None:
+    if cause.hit.prose and not cause.hit.signature.phrases and cause.code not in (*_WHILE_SERVING, NOT_SHOWN):
+        return _ONLY_WORDS
     if cause.code in ("no-kernel-image-extension", "ptx-newer-than-driver"):
         return None if cause.names_the_op else _UNCHECKED_LAUNCH
     return _ASYNCHRONOUS if entries()[cause.code].delayed else None

@@ -55,6 +55,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     sparse: bool | None = None
     wsl: bool | None = None
     mixed_gpus: bool | None = None
+    several_gpus: bool | None = None
     torch_works: bool | None = None
     in_log: bool | None = None  # The facts come from a log, and nothing can be tried.
     missing: str | None = None  # What a compile or a download at first use did not find, in words.
@@ -65,6 +66,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     options: dict[str, str] = {}  # The user's flags and variables by name, each as one would type it.
     implied: tuple[str, ...] = ()  # Those of them that the checkpoint set, and not the user.
     cures: tuple[str, ...] = ()  # The releases and settings with which the report says that it works.
+    tried: str = ""  # What the report says did not help.
 
     @property
     def in_check(self) -> bool | None:
@@ -99,6 +101,8 @@ class Facts(Struct, frozen=True, kw_only=True):
         quantization = frames.quantization_in(call)
         sharper = quantization == "block FP8" and self.quantization == "FP8" and not self.family
         kernel = self.kernel or frames.kernel_in(call, traceback)
+        features = frames.features_in(f"{call}\n{traceback}")
+        features += ["CUDA graphs"] if self.in_log and frames.is_in_a_graph(traceback) else []
         return replace(
             self,
             kernel=kernel,
@@ -107,7 +111,7 @@ class Facts(Struct, frozen=True, kw_only=True):
             vision=self.vision or kernel == "encoder attention" or frames.is_vision(call) or None,
             mla=frames.is_mla(f"{call}\n{traceback}") or self.mla,
             sparse=frames.is_sparse(f"{call}\n{traceback}") or self.sparse,
-            named=tuple(dict.fromkeys([*frames.features_in(f"{call}\n{traceback}"), *self.named])),
+            named=tuple(dict.fromkeys([*features, *self.named])),
             missing=self.missing or frames.missing_in(call),
             says="\n".join(filter(None, [self.says, call])) or None,
         )

@@ -41,12 +41,26 @@ _KERNELS = {
 }
 # What people also call them.
 _SPOKEN = {
-    "attention": r"attention",
-    "MoE": r"expert",
+    "attention": r"attention|_attn\b|indexer",
+    "MoE": r"expert(?!.parallel)|all2all|all-to-all",
+    "sampler": r"top-[kp]\b",
     "Mamba": r"mamba",
     "linear": r"\bgemm\b|linear (?:layer|kernel|backend)",
     "encoder attention": r"\bvit\b|vision (?:encoder|tower)",
 }
+# Features that every traceback passes through, or none shows, so that only a person's words count.
+_SPOKEN_FEATURES = {
+    "CUDA graphs": r"cuda.?graph|graph (?:capture|replay|mode)|full.graph|torch\.compile",
+    "speculation": r"dspark|dflash|\bdraft|acceptance|\bn-?gram|speculat|\bmtp\d",
+    "sleep mode": r"sleep.(?:level|wake)|wake.up",
+    "KV transfer": r"disagg|\bp/d\b|offloading.?connector",
+    "expert parallelism": r"expert.parallel|\bd?ep ?=? ?\d|dp ?[/+] ?ep\b",
+    "pipeline parallelism": r"pipeline.parallel(?!.size[ =]1\b)|\bpp ?[=>]? ?(?:[2-9]|1\d)|\bpp ?> ?1",
+    "processor cache": r"\b(?:mm|multi-?modal|processor).(?:processor.)?cache",
+    "runner": r"v2_model_runner=1",
+    "weight loading": r"fastsafetensors|runai.streamer|instanttensor|tensorizer",
+}
+_TURNED_OFF = re.compile(r"--(?:no|disable)-[\w-]+|\b\w+=(?:0|false)\b|\b(?:no|non)-[\w-]+", re.IGNORECASE)
 # Features that lead into other components' kernels, so that any frame counts, and not only the innermost.
 _FEATURES = {
     "autotuning": r"flashinfer.?autotun|flashinfer/autotuner|\bautotuning\b|\[autotuner\]",
@@ -137,10 +151,22 @@ def features_in(text: str) -> list[str]:
     return [name for name, pattern in _FEATURES.items() if _has(pattern, text)]
 
 
+def in_use(words: str) -> str:
+    """Without the names of what is turned off."""
+    return _TURNED_OFF.sub("", words)
+
+
+def features_named(words: str) -> list[str]:
+    """Those that a person's words name, and not as turned off, in the order in which they do."""
+    words = in_use(words).lower()
+    found = ((re.search(pattern, words), name) for name, pattern in (*_FEATURES.items(), *_SPOKEN_FEATURES.items()))
+    return [name for _, name in sorted((match.start(), name) for match, name in found if match)]
+
+
 def components_in(words: str) -> list[str]:
     """Every feature and component that a person's words name."""
     kernels = {name: "|".join(filter(None, [pattern, _SPOKEN.get(name)])) for name, pattern in _KERNELS.items()}
-    return [*features_in(words), *(name for name, pattern in kernels.items() if _has(pattern, words))]
+    return [*features_named(words), *(name for name, pattern in kernels.items() if _has(pattern, in_use(words)))]
 
 
 def backend_in(call: str) -> str | None:
@@ -154,6 +180,10 @@ def quantization_in(call: str) -> str | None:
 def native_frames(text: str) -> str:
     """The C++ frames that torch prints after an error, except those in its own libraries."""
     return "\n".join(frame for frame in _NATIVE_FRAME.findall(text) if "torch/lib/" not in frame)
+
+
+def is_in_a_graph(traceback: str) -> bool:
+    return _has(r"\.replay\(\)|in capture_model\b", traceback)
 
 
 def is_vision(call: str) -> bool:

@@ -12,13 +12,21 @@ from pytest_gpuconform.util.text import printable
 
 _LONGEST = 16_000
 _SERVE = re.compile(r"\bvllm +serve\b|-m +vllm\.entrypoints\.\S*api_server|(?<![\w/])vllm/vllm-openai(?::\S+)?(?=\s)")
-_GOES_ON = re.compile(r"\\[ \t]*\n(?:> )?|\n[ \t]+(?=--[a-z])")
+_GOES_ON = re.compile(r"\\[ \t]*(?:#.{0,300})?\n(?:[ \t]*#.*\n)*(?:> )?|\n[ \t]+(?=--[a-z])")
 _VARIABLE = re.compile(r"(?:VLLM|NCCL|FLASHINFER)_\w+|PYTORCH_(?:CUDA_)?ALLOC_CONF|TRITON_PTXAS\w*")
 _ASSIGNMENT = re.compile(rf"""^[ \t>$-]*(?:export )?({_VARIABLE.pattern})=["']?([^\s"']+)["']?[ \t]*$""", re.MULTILINE)
 _INLINE_ASSIGNMENT = re.compile(rf"\b({_VARIABLE.pattern})=(\w+(?::\w+)?)(?=[`\s]|[.,]?$|[.,] )", re.MULTILINE)
 # The arguments of a container in Compose or Kubernetes.
 _LISTED = re.compile(r"""(?:^ *- +["']?[\w./-]+/[\w.-]+["']?\n)?^ *- +["']?--[a-z].*(?:\n *- .*)+""", re.MULTILINE)
 _ITEM = re.compile(r"(?: +#.*)?(?:^|\n) *- +")
+# Outside backticks, the word after a flag is its value only if it cannot be the sentence's next word.
+_SETTING = re.compile(
+    r"`(--[a-z][^`\n]{2,300}|[A-Z][A-Z\d_]{5,60}=[^`\n]{1,60})`"
+    r"|(?<![\w`-])(--(?:no|enable|disable|enforce|trust|async)-[a-z-]*[a-z]"
+    r"|--[a-z-]+-(?:backend|dtype|format|mode)[ =]\w+|--[a-z][\w.-]+[ =]\d+(?:\.\d+)?\b"
+    rf"|(?:{_VARIABLE.pattern})=\w+(?::\w+)?)"
+)
+_CALL = re.compile(r"\b(?:LLM|(?:Async)?EngineArgs)\((?:[^()]|\([^()]*\)){1,4000}\)")
 _PARALLEL = re.compile(r"\b([TPD]P) ?=? ?([2-9]|[1-9]\d)\b", re.IGNORECASE)
 # What images and vLLM itself set, and what belongs to one machine.
 _NOT_A_CHOICE = re.compile(
@@ -96,7 +104,7 @@ def _is_plain(text: str) -> bool:
 
 
 def typed_in(text: str) -> Invocation:
-    """The first command that someone pasted, and the variables that are set on lines of their own."""
+    """The first command or call of `LLM` that someone pasted, and the variables that are set on lines of their own."""
     text = _GOES_ON.sub(" ", text.replace("\r\n", "\n"))
     typed = Invocation()
     for serve in _SERVE.finditer(text):
@@ -110,14 +118,24 @@ def typed_in(text: str) -> Invocation:
     if not typed.flags and (listed := _LISTED.search(text)):
         model, typed = typed.model, _parsed(_words(_ITEM.sub(" ", listed[0][:_LONGEST])), sure=False)
         typed.set_model(model)
+    if not (typed.model or typed.flags) and (call := _CALL.search(text)):
+        given = _arguments(call[0]) or []
+        # Unlike vLLM's own list, a call can spell out a default, for which there may be no flag.
+        typed = _of_arguments([each for each in given if _value(each[1]) is not False or each[0].startswith("enable")])
     for name, value in _ASSIGNMENT.findall(text):
         typed.set_variable(name, value)
     return typed
 
 
+def settings_in(prose: str) -> list[str]:
+    """The flags and variables in a sentence, as they were written."""
+    return [quoted or bare for quoted, bare in _SETTING.findall(prose)]
+
+
 def mentioned_in(prose: str) -> Invocation:
     """The flags and variables that sentences name, without a command."""
-    mentioned = _parsed([word for span in re.findall(r"`(--[^`\n]+)`", prose) for word in _words(span)], sure=False)
+    flags = [setting for setting in settings_in(prose) if setting.startswith("--")]
+    mentioned = _parsed([word for flag in flags for word in _words(flag)], sure=False)
     for kind, size in _PARALLEL.findall(prose):
         mentioned.set_flag(f"-{kind.lower()}", [size])
     for name, value in _INLINE_ASSIGNMENT.findall(prose):
@@ -160,13 +178,26 @@ def _parsed(words: list[str], sure: bool) -> Invocation:
 
 def logged_in(line: str) -> Invocation | None:
     """From vLLM's line of non-default arguments. None if the line was cut off."""
+    arguments = _arguments(line[line.find("{") : line.rfind("}") + 1])
+    return None if arguments is None else _of_arguments(arguments)
+
+
+def _arguments(source: str) -> list[tuple[str, ast.expr]] | None:
+    """Of a dictionary or a call in Python, whose first argument is the model."""
     try:
-        tree = ast.parse(_ENUM.sub(r"'\1'", line[line.index("{") : line.rindex("}") + 1][:_LONGEST]), mode="eval").body
+        tree = ast.parse(_ENUM.sub(r"'\1'", source[:_LONGEST]), mode="eval").body
     except (ValueError, SyntaxError, RecursionError, MemoryError):
         return None
+    if isinstance(tree, ast.Call):
+        return [*(("model", node) for node in tree.args[:1]), *((str(each.arg), each.value) for each in tree.keywords)]
+    pairs = zip(tree.keys, tree.values, strict=True) if isinstance(tree, ast.Dict) else ()
+    return [(str(_value(key)), node) for key, node in pairs]
+
+
+def _of_arguments(arguments: list[tuple[str, ast.expr]]) -> Invocation:
     logged = Invocation()
-    for key, node in zip(tree.keys, tree.values, strict=True) if isinstance(tree, ast.Dict) else ():
-        name, value = str(_value(key)), _value(node)
+    for name, node in arguments:
+        value = _value(node)
         if name in ("model", "model_tag"):
             logged.set_model(value)
         if name in _FIELDS and isinstance(value, dict):

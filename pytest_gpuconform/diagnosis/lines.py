@@ -80,6 +80,7 @@ _WRITTEN = re.compile(
     r"|\b(?:fails|crashes|dies|ends (?:in|with)|hangs?|deadlocks|freezes|stuck|gibberish|garbled|accuracy drops"
     r"|produces|causes|causing"
     r"|getting|seeing|running|serving|[Ww]e (?:get|got|see|saw|run|use|noticed|hit))\b"
+    r"|\b(?:[Pp]reviously|[Tt]hanks|Confirmed|works|used to|any ?more|(?:is|was) (?:fixed|gone)|resolves|solved)\b"
     r"|^(?:On|Running|Serving|Trying|After|When) "
 )
 

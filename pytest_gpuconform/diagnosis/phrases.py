@@ -82,12 +82,19 @@ class Passage:
         start, end = self._starts[self.index_at(match.start())], self._starts[self.index_at(match.end() - 1) + 1]
         return self.text[max(start, match.start() - reach) : min(end, match.end() + reach)]
 
+    def split(self, match: re.Match[str]) -> tuple[str, str]:
+        """The line in which `match` starts, as it was written: before that point, and from it."""
+        index = self.index_at(match.start())
+        text = self.lines[index].text
+        visible = itertools.islice(re.finditer(r"\S", text), match.start() - self._starts[index], None)
+        offset = next((character.start() for character in visible), 0)
+        return text[:offset], text[offset:]
+
     def quote(self, match: re.Match[str]) -> str:
         """The lines that hold `match` as they were written, or its surroundings in a long one."""
         first, last = self.index_at(match.start()), self.index_at(match.end() - 1)
         text = " ".join(line.text for line in self.lines[first : min(last, first + 3) + 1])
-        visible = itertools.islice(re.finditer(r"\S", text), match.start() - self._starts[first], None)
-        offset = next((character.start() for character in visible), 0)
+        offset = len(self.split(match)[0])
         start = 0 if offset < _QUOTE_LIMIT * 3 // 4 else offset - _QUOTE_LIMIT // 4
         end = start + _QUOTE_LIMIT
         return ("..." if start else "") + text[start:end] + ("..." if end < len(text) else "")

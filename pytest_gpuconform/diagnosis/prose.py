@@ -3,9 +3,10 @@
 import re
 
 from pytest_gpuconform.boards import named_boards
+from pytest_gpuconform.diagnosis.claims import clauses
 
 _OTHER_BOARDS = {
-    r"rtx ?50\d0|rtx ?pro ?\d{4}|50[6-9]0 ?(?:ti|d)?": 120,
+    r"rtx ?50\d0|(?:rtx ?)?pro ?[2-6][05]00|rtx ?6000 ?(?:pro|d)|6000 (?:pro|blackwell)|50[6-9]0 ?(?:ti|d)?": 120,
     r"rtx ?40[5-9]0|(?:rtx ?)?\d{4} ada|40[6-9]0 ?(?:ti|d)?|l2": 89,
     r"rtx ?30[5-9]0|rtx ?a\d[05]00|30[6-9]0 ?(?:ti)?|a16|a[2-5][05]00": 86,
     r"rtx ?20[6-8]0|20[6-8]0 ?ti|gtx ?16\d0|quadro rtx|titan rtx": 75,
@@ -17,24 +18,6 @@ _OTHER_BOARDS = {
 _NO_BOARD = {"volta", "turing", "ampere", "ada", "hopper", "spark"}
 _BARE_NUMBER = re.compile(r"\d{4}|l2", re.IGNORECASE)
 _BEFORE_A_CARD = re.compile(r"(?:\d ?[x*×]|\b(?:an?|my|our|on|one|two|dual|single|nvidia|geforce|gpus?:?)) ?$", re.I)  # noqa: RUF001
-_CLAUSES = re.compile(
-    r"(?<=[.;?]) |(?<=\w!) |\n|,? (?:but|whereas|while|however) |[()] ?(?=(?:it )?work)|, (?=work|fail|v?0\.\d)"
-    r"| (?=now )"
-)
-# What is said to work is not the case in hand.
-_WORKS = re.compile(
-    r"(?<!not )(?<!n't )(?<!longer )(?<!stops )(?<!stopped )(?<!no )\bwork(?:s|ed|ing)\b"
-    r"|\b(?:fine(?!.?tun)|unlike)\b|no (?:problem|issue)",
-    re.IGNORECASE,
-)
-# Nor is what was tried against it.
-_TRIED = re.compile(r"work.?around|\b(?:tried|try|fix\w*|without|avoids?|resolve\w*|restores?|helps?|instead)\b", re.I)
-_CURED = re.compile(r"work.?around|\b(?:fixe[sd]|resolve[sd]|avoids|restores|helps|last good)\b", re.IGNORECASE)
-_IN_VAIN = re.compile(r"\b(?:not|no|still|fails?|none|neither)\b|n't", re.IGNORECASE)
-_SETTING = re.compile(r"`(--[a-z][^`]{2,120}|[A-Z][A-Z\d_]{5,60}=[^`]{1,60})`")
-_RELEASE = re.compile(r"(?<![\w.-])v?(0\.[1-9]\d\.\d)(?![\w+])")
-_OTHER_PACKAGE = re.compile(r"flashinfer|torch|transformers|triton|cutlass", re.IGNORECASE)
-_MOST_CURES = 3
 _EARLIER = re.compile(r"\bfrom (?:vllm )?v?\d[\w.]* to\b", re.IGNORECASE)
 _FAMILIES = {
     "qwen": "Qwen",
@@ -57,7 +40,7 @@ _PATTERNS = {
     "host_arch": (r"\b(aarch64|arm64|x86[_-]64|amd64)\b", r"\b(grace|graviton|altra|arm (?:server|host|machine))\b"),
     "vllm": (
         r"\bvllm(?:[ *`:=]|version|release){1,12}v?(0\.\d{1,3}(?:\.\d[\w.+]{0,50})?)",
-        r"(?<![\w.-])v(0\.[1-9]\d\.\d)\b",
+        r"(?<![\w.-])(?:v|(?:upgrad|updat)\w+ to )(0\.[1-9]\d\.\d)\b",
     ),
     "torch": (r"\b(?:py)?torch(?:[ *`:=]|version){1,12}v?(2\.\d{1,3}[\w.+]{0,40})",),
     "driver": (r"\bdriver(?:[ *`:=]|version){1,12}r?([4-9]\d\d(?:\.\d{1,4}){0,2})\b",),
@@ -66,6 +49,10 @@ _PATTERNS = {
         r"\b(qwen3[.-][\w-]+|deepseek[ -]?[vr][\d.]+|kimi[ -]\w+|minimax[ -]m\d|glm-?\d[\w.-]*|gpt-oss|nemotron[\w-]*)",
     ),
     "quantization": (r"\b(nvfp4|mxfp4|awq|gptq)\b(?!.kv)",),
+    "several_gpus": (
+        r"\b((?:(?:[2-9]|16) ?[x*\u00d7] ?|(?:two|four|eight|dual) )(?:nvidia|rtx|g?[abhlv]\d|\d{4}|cards|dgx|spark))",
+        r"\b((?:multi|[2-9]|two)[ -](?:node|gpu)|tensor.parallel(?!.size)|tensor_parallel_size ?= ?[2-9])",
+    ),
     "mixed_gpus": (r"\b(mixed|heterogeneous|different) (?:gpus?|cards)\b",),
     "model": (
         r"""\bLLM\(\s*(?:model ?= ?)?["']([\w./-]+)["']""",
@@ -87,28 +74,6 @@ def board_in(text: str) -> tuple[str, int] | None:
         if not _BARE_NUMBER.fullmatch(match[0].strip()) or _BEFORE_A_CARD.search(text[: match.start()][-12:])
     ]
     return min(found)[2:] if found else None
-
-
-def clauses(text: str) -> list[str]:
-    """Those that do not tell of what works."""
-    return [clause for clause in _CLAUSES.split(text) if not _WORKS.search(clause)]
-
-
-def cures_in(text: str) -> tuple[str, ...]:
-    """The settings and releases that are said to work, as one would name them in a sentence."""
-    cures = []
-    for clause in _CLAUSES.split(text):
-        if (_WORKS.search(clause) or _CURED.search(clause)) and not _IN_VAIN.search(clause):
-            dropped = re.search(r"without|remov|drop|unset", clause, re.IGNORECASE)
-            cures += [f"{'without' if dropped else 'with'} `{each}`" for each in _SETTING.findall(clause)]
-            if not _OTHER_PACKAGE.search(clause):
-                cures += [f"with vLLM {each}" for each in _RELEASE.findall(clause)]
-    return tuple(dict.fromkeys(cures))[:_MOST_CURES]
-
-
-def of_the_failure(text: str) -> str:
-    """The clauses that describe the start that failed, one to a line."""
-    return "\n".join(each for each in clauses(text) if not _TRIED.search(each))
 
 
 def clues_in(text: str) -> dict[str, str]:

@@ -6,8 +6,10 @@ The index is imported and read only for a finding that needs it, so that other l
 import functools
 import re
 
+from packaging.version import Version as Release
+
 from pytest_gpuconform.boards import Version, board_for, parse_version
-from pytest_gpuconform.diagnosis.facts import Facts
+from pytest_gpuconform.diagnosis.facts import Facts, release_of
 
 _FEATURES = {"FP8": "fp8", "block FP8": "fp8-block", "INT8": "int8", "NVFP4": "nvfp4", "MXFP4": "mxfp4"}
 _FAMILIES = {"gdn.decode": "gdn_decode", "flash_?mla": "flashmla", "_vllm_fa2": "fa2_fwd", "machete": "machete"}
@@ -40,6 +42,19 @@ def advice(code: str, facts: Facts) -> str | None:
         return None  # The index does not show this fault, so it cannot show a cure.
     # Where the release's own torch would do, another was installed, and installing the release again is the cure.
     return _sentence(facts.sm, facts.host_arch, driver, features, families, facts.vllm if lacks else None)
+
+
+def upgrade(facts: Facts) -> str | None:
+    """Advice to take a newer release, unless the index knows of none."""
+    from pytest_gpuconform.index.facts import shipped_index
+
+    newest, installed = shipped_index().releases[0].vllm, release_of(facts.vllm)
+    if installed and Release(installed) >= Release(newest):
+        return None
+    return (
+        f"Try the newest release ({newest} or later), where such faults are often mended; "
+        "if this began with an upgrade, roll back."
+    )
 
 
 def gaps(facts: Facts) -> dict[str, list[str]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pytest_gpuconform.diagnosis.catalogue import entries
+from pytest_gpuconform.diagnosis.claims import is_dismissed
 from pytest_gpuconform.diagnosis.clues import PATTERNS, Clues
 from pytest_gpuconform.diagnosis.lines import Line, is_error, read_lines, without_colours
 from pytest_gpuconform.diagnosis.phrases import Passage, Phrase, Vocabulary
@@ -46,6 +47,7 @@ class Scan:
     first_error: Hit | None = None
     cited_error: Hit | None = None  # One that a sentence quotes.
     points_above: Line | None = None  # A "See root cause above".
+    stopping: bool = False  # The server began to shut down, so the end of its engine is no news.
     tail: list[Line] = field(default_factory=list)
 
     def take_clues(self, text: str, vocabulary: Vocabulary) -> None:
@@ -67,17 +69,18 @@ class Scan:
             self.first_error = None
         for index in among:
             line = passage.lines[index]
+            self.stopping = self.stopping or line.text == "Shutting down"
             if self.first_error or line.tone != "plain":
                 continue
             if line.caught and self.started_at and self.started_at > (block, passage.whole(index).start()):
                 continue
-            if not self.cited_error and _CITED.search(line.text, 0, 600) and not _SAYS_NOTHING.search(line.text):
+            if not self.cited_error and _cites_an_error(line.text[:600]):
                 self.cited_error = hit_at(_ANY_ERROR, passage, passage.whole(index), block)
             if line.prose:
                 continue
             if is_error(line.text[:600]) and not _SAYS_NOTHING.search(line.text, 0, 300):
                 self.first_error = hit_at(_ANY_ERROR, passage, passage.whole(index), block)
-            elif is_error(line.text[:600]) or _DEATH.search(line.text, 0, 300):
+            elif is_error(line.text[:600]) or (_DEATH.search(line.text, 0, 300) and not self.stopping):
                 self.points_above = self.points_above or line
         self.tail = [*self.tail, *passage.lines[among.start : among.stop][-_TAIL:]][-_TAIL:]
 
@@ -97,6 +100,11 @@ class Scan:
     def _wants(self, signature: Signature) -> bool:
         seen_as_warning = (signature, True, False, False) in self.hits and entries()[signature.code].kind == "harmless"
         return (signature, False, False, False) not in self.hits and not seen_as_warning
+
+
+def _cites_an_error(text: str) -> bool:
+    cited = _CITED.search(text)
+    return bool(cited and not _SAYS_NOTHING.search(text) and not is_dismissed(text[: cited.start()], cited[0]))
 
 
 class _Novelty:

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from pytest_gpuconform.diagnosis.catalogue import entries
+from pytest_gpuconform.diagnosis.claims import clauses, is_dismissed
 from pytest_gpuconform.diagnosis.conditions import When
+from pytest_gpuconform.diagnosis.frames import in_use
 from pytest_gpuconform.diagnosis.lines import Line, is_exception
 from pytest_gpuconform.diagnosis.phrases import Passage, Phrase
 from pytest_gpuconform.diagnosis.switches import load_data
@@ -115,12 +117,15 @@ def _is_warning(passage: Passage, index: int, match: re.Match[str]) -> bool:
 
 
 def _counts(signature: Signature, passage: Passage, index: int, match: re.Match[str]) -> bool:
-    tone = passage.lines[index].tone
+    line = passage.lines[index]
+    tone = line.tone
     if tone == "frame" or (tone == "quoted" and not signature.in_output):
         return False
     if tone == "info" and entries()[signature.code].kind != "harmless":
         return False
     if _OPEN_STRING.search(passage.text, max(match.start() - 200, 0), match.start()):
+        return False
+    if line.prose and len(line.text) <= _MESSAGE_LIMIT and is_dismissed(*passage.split(match)):
         return False
     if signature.unless and re.search(signature.unless.replace(" ", ""), passage.around(match)):
         return False
@@ -173,7 +178,8 @@ def hit_at(signature: Signature, passage: Passage, match: re.Match[str], block: 
 def told(code: str, line: Line) -> Hit:
     """What a person said in this line."""
     text = line.text[:_LINE_LIMIT]
-    return Hit(Signature(code, ()), (0, 0), line.number, text, False, True, "", text, "", "", "")
+    blamed = in_use("\n".join(clauses(text)))
+    return Hit(Signature(code, ()), (0, 0), line.number, text, False, True, "", blamed, "", "", "")
 
 
 def _message(lines: list[Line], index: int) -> str:

@@ -25,7 +25,7 @@ class Starts:
                 self._logged[line.number] = logged
             elif line.text.startswith("Initializing a") and "with config" in line.text:
                 self._engines[line.number] = engine_in(line.text)
-        if not self._typed.model and re.search("vllm[ ./]|VLLM_|NCCL_|PYTORCH_", text):
+        if not self._typed.model and re.search(r"vllm[ ./]|VLLM_|NCCL_|PYTORCH_|LLM\(|EngineArgs\(", text):
             typed = typed_in(text)
             typed.env = self._typed.env | typed.env
             self._typed = typed if typed.model or not self._typed.flags else self._typed

@@ -16,6 +16,7 @@ from pytest_gpuconform.diagnosis.facts import Facts
 
 _Data = TypeVar("_Data")
 _CHOOSES_NOTHING = re.compile(r"^--no-|[ =](?:0|auto|false)$", re.IGNORECASE)
+_CONFIG = re.compile(r"^(?:compilation|attention)config(?:passconfig)?")
 
 
 class Switch(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -38,7 +39,13 @@ class Switch(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def suits(self, facts: Facts) -> bool:
         in_use = self.as_typed.lower() in map(str.lower, facts.options.values())
-        return self.when.allows(facts) and not in_use and not any(case.holds(facts) for case in self.unless)
+        tried = _CONFIG.sub("", _letters(self.as_typed)) in _letters(facts.tried)
+        return self.when.allows(facts) and not (in_use or tried or any(case.holds(facts) for case in self.unless))
+
+
+def _letters(text: str) -> str:
+    """People write one setting as a flag, as JSON and as an argument."""
+    return re.sub(r"[^a-z\d]", "", text.lower())
 
 
 class Route(Struct, frozen=True, forbid_unknown_fields=True):

@@ -243,3 +243,54 @@ def test_an_error_of_a_package_or_a_checkpoint_is_no_alarm_and_changes_no_run(er
     explanation = explain(*traceback(error, frame))
     assert (explanation.findings, [note.code for note in explanation.notes]) == ([], [code])
     assert diagnose("\n".join(traceback(error, frame)), Facts()).code == "unrecognised"
+
+
+def test_each_strong_suspect_gets_a_turn_before_any_gets_a_second():
+    log = start(speculative_config={"method": "mtp"}), *traceback(ILLEGAL, EXPERTS)
+    steps = explain(*log).findings[0].steps
+    assert "--moe-backend triton" in steps[0]
+    assert steps[1].startswith("Drop `--speculative-config")
+
+
+def test_where_nothing_is_blamed_the_users_own_choice_comes_early():
+    log = start(model="org/a-A3B", tensor_parallel_size=4, moe_backend="b12x"), *traceback(ILLEGAL, SYNC)
+    assert explain(*log).findings[0].steps[1].startswith("Drop `--moe-backend b12x`")
+
+
+def test_an_upgrade_is_the_third_step_unless_the_release_is_the_newest():
+    newest = shipped_index().releases[0].vllm
+    assert newest in explain(start(version="0.20.0"), *traceback(ILLEGAL, EXPERTS)).findings[0].steps[2]
+    assert "roll back" in explain(start(version=newest), *traceback(ILLEGAL, EXPERTS)).findings[0].steps[-1]
+
+
+@pytest.mark.parametrize(
+    ("words", "switch"),
+    [("I tried enforce_eager=True.", "--enforce-eager"), ("fuse_allreduce_rms=False does not help.", "fuse_allreduce")],
+)
+def test_what_did_not_help_is_not_offered(words, switch):
+    report = "My server hangs on 4x H100."
+    assert switch in explain(report).findings[0].fix
+    assert switch not in explain(f"{report} {words}").findings[0].fix
+
+
+@pytest.mark.parametrize(
+    ("words", "step"),
+    [
+        ("It hangs on two 3090s.", "NCCL_P2P_DISABLE=1"),
+        ("It hangs on 2x DGX Spark.", "another build of NCCL"),
+        ("It hangs with CUDA graphs.", "--enforce-eager"),
+        ("It hangs once the multimodal cache is full.", "--mm-processor-cache-gb 0"),
+        ("It hangs on an L4 with --disable-custom-all-reduce.", "TRITON_ATTN"),
+        ("Prefix caching corrupts the GDN state.", "--no-enable-prefix-caching"),
+    ],
+)
+def test_the_first_step_for_a_report_without_a_log(words, step):
+    assert step in first_step(words)
+
+
+def test_a_report_without_a_release_gets_one_spelling_of_a_switch():
+    assert explain(*traceback(ILLEGAL, FLASHINFER)).findings[0].fix.count("TRITON_ATTN") == 1
+
+
+def test_sparse_attention_keeps_its_cache_format():
+    assert "kv-cache-dtype" not in explain("DeepSeek-V4 with an FP8 KV cache gives gibberish.").findings[0].fix

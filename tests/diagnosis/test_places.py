@@ -25,6 +25,17 @@ def caught(*messages):
         ("ValueError: odd", "vllm/config/speculative.py", "model-config"),
         ("RuntimeError: Cannot re-initialize CUDA in forked subprocess.", "a.py", "wrong-start-method"),
         ("RuntimeError: odd", "vllm/models/new/ops/mix.py", "backend-failure"),
+        ("RuntimeError: Please install FlashInfer 0.7.2 or later.", "vllm/a.py", "missing-kernel-package"),
+        ("ValueError: Using Ray backend requires installation of ray.", "vllm/a.py", "package-mismatch"),
+        ("ValueError: Cannot auto-fit max_model_len: not enough GPU memory", "vllm/a.py", "kv-cache-too-small"),
+        ("ValueError: Not enough total available nodes (1)", "vllm/a.py", "too-few-gpus"),
+        ("RuntimeError: cudaHostRegister failed: 1", "vllm/utils/host_memory.py", "backend-failure"),
+        ("ValueError: This needs 9 B of shared memory per block", "vllm/a.py", "out-of-shared-memory"),
+        (
+            'RuntimeError: torch_call_dispatcher("aten::empty", "memory_format") API call failed',
+            "a.py",
+            "out-of-memory",
+        ),
         ("AssertionError", "vllm/distributed/kv_transfer/a.py", "feature-failure"),
     ],
 )
@@ -33,6 +44,11 @@ def test_the_place_tells_the_kind(error, file, code):
     explanation = explain(*crash)
     assert [item.code for item in (*explanation.findings, *explanation.notes)] == [code]
     assert diagnose("\n".join(crash), Facts()).code == "unrecognised"
+
+
+def test_an_error_while_the_model_is_built_is_the_models():
+    crash = traceback("ValueError: odd", "vllm/a.py:initialize_model:g()", "vllm/b.py:__init__:g()")
+    assert [note.code for note in explain(*crash).notes] == ["model-config"]
 
 
 def test_a_compiled_graph_that_fails_as_it_runs_did_not_fail_to_compile():

@@ -95,6 +95,11 @@ def test_what_a_program_printed_beats_prose():
             """vllm serve a/b\n   --speculative-config '{"method":\n "mtp"}'\n   --seed $SEED # it's odd""",
             """vllm serve a/b --speculative-config '{"method": "mtp"}'""",
         ),
+        ("vllm serve a/b \\  # mine\n  # --seed 1 \\\n  --seed 2", "vllm serve a/b --seed 2"),
+        (
+            'LLM("a/b", max_model_len=64,\n    enable_prefix_caching=False, disable_log_stats=False, seed=args.seed)',
+            "vllm serve a/b --max-model-len 64 --no-enable-prefix-caching",
+        ),
         ("I ran `vllm serve a/b --dtype half` and it's dead.", "vllm serve a/b --dtype half"),
         ("I use vllm serve with no flags.", None),
         ("vllm serve <model> -tp 2", None),
@@ -181,6 +186,8 @@ def test_a_healthy_log_that_a_terminal_wrapped(width):
     [
         ("I serve Qwen/Qwen3-8B with TP=2.", "--tensor-parallel-size 2"),
         ("I serve Qwen/Qwen3-8B with `--kv-cache-dtype fp8 --block-size 32`.", "--kv-cache-dtype fp8 --block-size 32"),
+        ("I serve Qwen/Qwen3-8B with --moe-backend b12x, and --enable-dbo too.", "--moe-backend b12x --enable-dbo"),
+        ("I serve Qwen/Qwen3-8B.\nThings I tried:\n- `--enforce-eager`", ""),
         ("I serve Qwen/Qwen3-8B. I tried `--enforce-eager`. It works with TP=4.", ""),
         ("I serve Qwen/Qwen3-8B with TP=2.\n\n    vllm serve Qwen/Qwen3-8B --seed 1", "--seed 1"),
     ],
@@ -232,10 +239,10 @@ def test_a_heading_is_prose_and_a_comment_in_a_fence_is_not():
 
 
 def test_a_failure_without_its_error_has_a_next_step():
-    explanation = explain("My server crashes with MTP on.", fenced("vllm serve a/b"))
+    explanation = explain("My server crashes.", fenced("vllm serve a/b --speculative-config.method mtp"))
     assert (explanation.findings, [note.code for note in explanation.notes]) == ([], ["error-not-shown"])
     assert "--speculative-config" in explanation.notes[0].fix
-    assert explanation.command == "gpuconform preflight -- vllm serve a/b"
+    assert explanation.command == "gpuconform preflight -- vllm serve a/b --speculative-config.method mtp"
     assert "whole output" in explain(SEE_ABOVE).next_steps[0]
 
 
