@@ -1,6 +1,7 @@
 """vLLM's GPU worker, with notes on what it selected and what else it could have. Only vLLM imports this module."""
 
 import contextlib
+import faulthandler
 from collections.abc import Iterator
 from typing import Any
 
@@ -69,6 +70,9 @@ class Worker(_Base, Inspector):  # type: ignore[misc]
     @contextlib.contextmanager
     def _noting_alternatives(self) -> Iterator[None]:
         """Only after a failure: asking imports every back end."""
+        # TVM FFI takes the fatal signals when it is imported, and prints no Python frame to name the component by.
+        faulthandler.disable()
+        faulthandler.enable()
         try:
             yield
         except Exception:

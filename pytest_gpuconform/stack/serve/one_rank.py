@@ -1,6 +1,7 @@
 """Runs the first rank of several, with its real shapes. Collectives move nothing, so its numbers mean nothing."""
 
 import os
+import traceback
 from typing import Any
 
 from pytest_gpuconform.deferred import torch
@@ -13,6 +14,7 @@ _PLAIN_COLLECTIVES = {
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
 }
 _COMMUNICATORS = "vllm.distributed.device_communicators"
+_COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._symmetric_memory")
 
 
 def pose_the_other_ranks(arguments: Any) -> None:
@@ -28,6 +30,7 @@ def pose_the_other_ranks(arguments: Any) -> None:
 
     distributed.init_process_group = start_fake
     distributed.new_group = lambda ranks=None, *_, **__: new_group(ranks, backend="fake")
+    distributed.all_to_all_single = lambda *_, **__: None  # The fake group crashes if only one side has split sizes.
     find("vllm.distributed.parallel_state").in_the_same_node_as = lambda group, *_, **__: [True] * group.size()
     find(f"{_COMMUNICATORS}.shm_broadcast:MessageQueue").create_from_process_group = lambda *_, **__: None
     plain = find(f"{_COMMUNICATORS}.base_device_communicator:DeviceCommunicatorBase")
@@ -36,3 +39,9 @@ def pose_the_other_ranks(arguments: Any) -> None:
     if fabric := find_optional(f"{_COMMUNICATORS}.nvlink_fabric"):  # Symmetric memory needs the other ranks' handles.
         fabric.in_the_same_node_as = lambda *_, **__: [False]
         fabric.has_cross_node_nvlink = lambda *_: False
+
+
+def missed_the_others(error: BaseException) -> bool:
+    """Whether the error came from inside a collective, and so from the ranks that are only posed."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith((_COMMUNICATORS, *_COLLECTIVES)) for module in modules)

@@ -10,7 +10,7 @@ from pytest_gpuconform.errors import Fault, Unavailable
 from pytest_gpuconform.stack import tuning
 from pytest_gpuconform.stack.engine import arguments, checkpoints, logprobs, memory, plan, virtual, worker
 from pytest_gpuconform.stack.probing import find
-from pytest_gpuconform.stack.serve import hiding, parsing, settings
+from pytest_gpuconform.stack.serve import hiding, one_rank, parsing, settings
 from pytest_gpuconform.stack.serve.request import Request
 from pytest_gpuconform.util.text import one_line
 
@@ -77,6 +77,8 @@ def _noting(device: Device, settled: settings.Settings, stages: int) -> Iterator
             raise Unavailable(
                 f"the engine needs FlashInfer here, and {hiding.HIDDEN}: {one_line(str(error), 200)}"
             ) from error
+        if settled.alone and one_rank.missed_the_others(error):
+            raise Unavailable(f"the engine needs its other ranks here: {one_line(str(error), 200)}") from error
         raise
     finally:
         for first in notes[:1]:
