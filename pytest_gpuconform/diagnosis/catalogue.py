@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from pytest_gpuconform.diagnosis import releases, remedies
 from pytest_gpuconform.diagnosis.conditions import When
 from pytest_gpuconform.diagnosis.facts import Facts
+from pytest_gpuconform.diagnosis.invocation import settings_in
 from pytest_gpuconform.diagnosis.switches import Switch, load_data, routes, spellings
 from pytest_gpuconform.results.record import ENGINE_STAGES, Finding, Level, Stage
 from pytest_gpuconform.util.secrets import redact
@@ -104,7 +105,8 @@ def fix_steps(code: str, facts: Facts | None) -> list[str]:
         cures = [cure for cure in facts.cures if printable(redact(cure)) == cure]
         sentences[:0] = [f"The report itself says that it works {', or '.join(cures)}."] if cures else []
         quoted = remedies.advice_in(redact(facts.message))
-        sentences += [f'The message itself says: "{quoted.removesuffix(".")}".'] if quoted else []
+        place = 1 if quoted and "=" in "".join(settings_in(quoted)) else len(sentences)
+        sentences[place:place] = [f'The message itself says: "{quoted.removesuffix(".")}".'] if quoted else []
     # One flag can steer several components.
     unique = {sentence.partition("`, which steers")[0]: sentence for sentence in reversed(sentences)}
     steps = sorted(unique.values(), key=sentences.index)
@@ -168,7 +170,8 @@ def _spelled(switch_id: str, facts: Facts | None) -> list[_Advice]:
 
 def _around(step: Step, facts: Facts) -> Iterator[_Advice]:
     """For the failing component and then each suspect: the user's own choices, then the ways around it."""
-    failing = [facts.kernel] if facts.kernel else list(step.around or ())
+    likely = () if facts.backend == "TileLang" else step.around or ()  # Its kernels are a model's own.
+    failing = [facts.kernel] if facts.kernel else list(likely)
     called_directly = facts.kernel and facts.stage and facts.stage not in ENGINE_STAGES
     named = facts.named if step.suspects or not facts.kernel else ()
     unplaced = _SERVED_BY.get(facts.backend or "", ()) if facts.in_log and not facts.kernel else ()

@@ -13,6 +13,7 @@ from pytest_gpuconform.diagnosis.scan import Scan
 from pytest_gpuconform.diagnosis.signatures import Hit
 
 _TORCH, _EXTENSION, _ATTENTION = "no-kernel-image-torch", "no-kernel-image-extension", "no-kernel-image-attention"
+_RELAYED = "Worker failed with error '"  # Without the frames that tell its kind.
 _RANGE = re.compile(r"\((\d+)\.(\d)\)-\((\d+)\.(\d)\)")
 _BUILT_FOR = re.compile(r"-(\d+)\.(\d)whichsupportshardware")
 _DEVICE = re.compile(r"whichisof(?:cuda|compute)capability(?:\(cc\))?(\d+)\.(\d)")
@@ -79,6 +80,8 @@ def _cause(hit: Hit, found: Scan, facts: Facts) -> Cause:
 def _explains(cause: Cause, symptom: Cause) -> bool:
     if cause.code == symptom.code:
         return symptom.hit.signature.vague and not cause.hit.signature.vague
+    if f"{_RELAYED}{cause.hit.quote.partition(': ')[2][:80]}" in symptom.hit.quote and cause.hit.frame:
+        return True
     if symptom.code in entries()[cause.code].hides:
         return symptom.hit.signature.vague or not cause.hit.signature.vague
     if symptom.hit.signature.vague:

@@ -2,7 +2,7 @@
 
 import re
 
-_DEEP_GEMM = r"deep_?gemm|csrc/apis/|(?:jit|utils|impls|heuristics)/\w+\.hpp:\d"
+_DEEP_GEMM = r"deep_?(?:gemm|jit)|csrc/apis/|(?:jit|utils|impls|heuristics)/\w+\.hpp:\d"
 # In each table the first entry that matches wins.
 # The files and functions that belong to one component. A file that several share, such as a wrapper, is in none.
 _OWNERS = {
@@ -77,6 +77,7 @@ _FEATURES = {
     "runner": r"v2 model runner|model runner v2|\bmrv2",
 }
 _BACKENDS = {
+    "TileLang": r"tilelang",
     "FlashInfer": r"flashinfer|trt-?llm|mnnvl|tvm[._]|(?:prefill|decode)with\w*kvcache",
     "DeepGEMM": _DEEP_GEMM,
     "DeepEP": r"deep_?ep|nvshmem",
@@ -87,11 +88,10 @@ _BACKENDS = {
     "CUTLASS": r"cutlass(?![._](?:cute|dsl))",
     "symmetric memory": r"symm_?mem|symmetric_?memory",
     "custom all-reduce": r"custom_all_reduce",
-    "NCCL": r"nccl|cuda failure \d",
+    "NCCL": r"nccl|cuda failure \d|nvlink sharp",
     "Triton": r"triton(?![ =:]+\d)",
     "Humming": r"humming",
     "B12X": r"b12x",
-    "TileLang": r"tilelang",
     "cuDNN": r"cudnn",
 }
 _QUANTIZATIONS = {

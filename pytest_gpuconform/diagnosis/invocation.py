@@ -1,6 +1,7 @@
 """The model, flags and variables of the start that a report is about."""
 
 import ast
+import itertools
 import json
 import re
 import shlex
@@ -10,7 +11,7 @@ from typing import Any
 from pytest_gpuconform.util.secrets import is_secret, redact
 from pytest_gpuconform.util.text import printable
 
-_LONGEST = 16_000
+_LONGEST, _MOST_COMMANDS = 16_000, 12
 _SERVE = re.compile(r"\bvllm +serve\b|-m +vllm\.entrypoints\.\S*api_server|(?<![\w/])vllm/vllm-openai(?::\S+)?(?=\s)")
 _GOES_ON = re.compile(r"\\[ \t]*(?:#.{0,300})?\n(?:[ \t]*#.*\n)*(?:> )?|\n[ \t]+(?=--[a-z])")
 _VARIABLE = re.compile(r"(?:VLLM|NCCL|FLASHINFER)_\w+|PYTORCH_(?:CUDA_)?ALLOC_CONF|TRITON_PTXAS\w*")
@@ -107,7 +108,7 @@ def typed_in(text: str) -> Invocation:
     """The first command or call of `LLM` that someone pasted, and the variables that are set on lines of their own."""
     text = _GOES_ON.sub(" ", text.replace("\r\n", "\n"))
     typed = Invocation()
-    for serve in _SERVE.finditer(text):
+    for serve in itertools.islice(_SERVE.finditer(text), _MOST_COMMANDS):
         before = text[max(serve.start() - _LONGEST, 0) : serve.start()].rpartition("\n")[2].rpartition("`")[2]
         words = _words(text[serve.end() : serve.end() + _LONGEST].partition("`")[0])
         typed = _parsed(words, sure=not re.search(r"[a-z] $", before) and "serve" in serve[0])

@@ -29,12 +29,12 @@ _PREFIX = re.compile(
     rf"""(?:\ {{0,8}}(?:
       \[?{_DATE}[T\ ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?[\w\ ]{{0,16}}\]       # [2026-01-02 10:00:00 TP0]
     | {_DATE}[T\ ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?(?:\ (?:stdout|stderr)\ [FP])?(?:\ [-|]|:)?\t?
-    | \(?(?P<level>{_LEVELS})\b(?:\ {{0,4}}[-|:](?:[\w.]+:(?=\S))?)?\t?
+    | (?:CUTE_DSL\ -\ |\(|\[TileLang:[\w.]+:)?(?P<level>{_LEVELS})\b\]?(?:\ {{0,4}}[-|:](?:[\w.]+:(?=\S))?)?\t?
     | (?:\[TensorRT-LLM\])?\[(?P<boxed>{_LEVELS})\]:?
     | \[?(?P<letter>[IWEF])\d{{3,4}}\ {_CLOCK}[^\]]{{0,120}}\](?:\ \[\d+/\d+\w*\])?    # glog, as torch writes it
     | \([^()]{{0,80}}pid=\d+[^()]{{0,60}}\)                              # (EngineCore pid=316)
     | \[(?:rank\ ?\d+|default\d+|pod/[^\]]+|[\w./-]+:\d+)\]:?
-    | [\w./-]+\.py:\d+(?:\]|\ --)
+    | [\w./-]+\.py:\d+(?:\]|\ --|\ -(?=\ flashinfer))
     | [\w.-]+\ +\|                                                       # Docker Compose
     | \w{{3}}\ [\ \d]\d\ {_CLOCK}\ \S+\ [^\s:]+:                         # syslog
     | \S+:\d+:\d+\ \[\d+\](?:\ \S+:\d+)?\ NCCL
@@ -64,8 +64,8 @@ _QUOTED = re.compile(
     re.VERBOSE,
 )
 _CITED = re.compile(r'"[^"]*[^"\s]"')  # An error that someone put in quotation marks. A string in code is indented.
-_LOGGER = re.compile(r"(\w+)\.py:\d|TensorRT-LLM")
-_REPORTS_DEATH = re.compile(r"core|engine|executor|worker|async_llm|dump_input|ray_")
+_LOGGER = re.compile(r"(\w+)\.py:\d|TensorRT-LLM|NCCL|TileLang|CUTE_DSL")
+_REPORTS_DEATH = re.compile(r"core|(?<!serving_)engine|executor|worker|async_llm|dump_input|ray_")
 _OUTLIVED = re.compile(r"Chat template warmup failed|Exception ignored in|\(_report_usage_worker\)")
 _MODELS_TEXT = re.compile(r"""(?:Prompt|Output|Generated text): +['"]""")
 _CHAINED = ("During handling of the above", "The above exception was")
@@ -207,6 +207,7 @@ def _classified(number: int, part: str, above: Line | None, wrapped: bool) -> Li
     text = body.strip()
     head = text[:_LONG_LINE]
     level = prefix["level"] or prefix["boxed"] or prefix["letter"] or ""
+    level = "ERROR" if "NCCL WARN" in prefix[0] else level  # NCCL has no higher level.
     tone = _TONES.get(level[:1], "plain")
     logger = _LOGGER.search(prefix[0]) if level.startswith("E") else None
     caught = bool(logger and not _REPORTS_DEATH.search(logger[0]))

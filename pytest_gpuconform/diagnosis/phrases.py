@@ -1,11 +1,12 @@
 """Finds phrases in messages whatever their case and white space, so that a wrapped line matches like a whole one."""
 
+import array
 import bisect
 import functools
 import itertools
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pytest_gpuconform.diagnosis.lines import Line
 
@@ -21,6 +22,11 @@ def squeezed(text: str) -> str:
 
 def _words(text: str) -> list[bytes]:
     return text.encode(errors="replace").replace(b"\\n", b" ").translate(_LETTERS_ONLY).split()
+
+
+@functools.lru_cache(maxsize=4)
+def _visible(text: str) -> Sequence[int]:
+    return array.array("I", (character.start() for character in re.finditer(r"\S", text)))
 
 
 class Phrase:
@@ -86,8 +92,8 @@ class Passage:
         """The line in which `match` starts, as it was written: before that point, and from it."""
         index = self.index_at(match.start())
         text = self.lines[index].text
-        visible = itertools.islice(re.finditer(r"\S", text), match.start() - self._starts[index], None)
-        offset = next((character.start() for character in visible), 0)
+        visible = _visible(text)
+        offset = visible[min(match.start() - self._starts[index], len(visible) - 1)]
         return text[:offset], text[offset:]
 
     def quote(self, match: re.Match[str]) -> str:

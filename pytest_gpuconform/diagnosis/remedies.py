@@ -9,7 +9,7 @@ from pytest_gpuconform.util.text import one_line
 
 _VERBS = (
     "please|try|consider|(?:un)?set|use|re-?run|run|increase|decrease|reduce|lower|pass|(?:re)?install|update|upgrade"
-    "|disable|enable|switch|remove|you can|we recommend|to (?:increase|fix|disable|allow|bypass)"
+    "|disable|enable|switch|remove|you can|we recommend|if you still|to (?:increase|fix|disable|allow|bypass)"
 )
 _SENTENCE = re.compile(rf"(?:^|(?<=[.;!] ))(?:{_VERBS}) .{{8,300}}?(?:(?<!e\.g)\.(?= |$)|$)", re.IGNORECASE)
 # How to debug or report an error is no fix for it.

@@ -13,7 +13,7 @@ from pytest_gpuconform.diagnosis.phrases import Passage, Phrase, Vocabulary
 from pytest_gpuconform.diagnosis.signatures import Hit, Signature, hit_at, hits_in, signatures
 from pytest_gpuconform.diagnosis.starts import Starts
 
-BLOCK = 128 << 10
+BLOCK, _MOST_ROWS = 128 << 10, 4000
 # The first blocks and the last are searched for every phrase, and so also for one that is wrapped inside a word.
 # Any other block is skipped unless its new rows have the words of a phrase.
 _ALWAYS_READ = 4
@@ -30,6 +30,9 @@ _SAYS_NOTHING = re.compile(
     r"See (?:root cause|stack trace) |EngineDeadError|Engine (?:core|process) .*failed|RuntimeError: cancelled"
     r"|CancelledError|BrokenPipeError|ConnectionResetError|EOFError$|Connection (?:closed|reset) by peer|ActorDiedError"
 )
+_STOP = re.compile(r"^Shutting down(?:$| FastAPI)|\[shutdown\] (?:API server: shutdown trig|EngineCore: trigger rec)")
+_NEW_START = ("non-default args", "Initializing a V1", "vLLM API server version")
+_REFUSED = "request-rejected"
 _DEATH = re.compile(r"died unexpectedly|^Killed$|^Aborted\b")
 _CITED = re.compile(r"`[\w.]{1,60}(?:Error|Exception): [^`]+`|^\[Bug.*\w(?:Error|Exception): ")
 _ANY_ERROR = Signature("backend-failure", ())
@@ -47,7 +50,7 @@ class Scan:
     first_error: Hit | None = None
     cited_error: Hit | None = None  # One that a sentence quotes.
     points_above: Line | None = None  # A "See root cause above".
-    stopping: bool = False  # The server began to shut down, so the end of its engine is no news.
+    stopped_at: tuple[int, int] | None = None  # Where the server, with no error so far, was told to stop.
     tail: list[Line] = field(default_factory=list)
 
     def take_clues(self, text: str, vocabulary: Vocabulary) -> None:
@@ -67,10 +70,15 @@ class Scan:
                 self.started_at = max(self.started_at or (0, 0), (block, match.start()))
         if self.first_error and self.outlived(self.first_error):
             self.first_error = None
+        refusals = (phrase for each, phrases in signatures().items() if each.code == _REFUSED for phrase in phrases)
+        refused = {index for phrase in refusals for index, _ in passage.find(phrase, among)}
         for index in among:
             line = passage.lines[index]
-            self.stopping = self.stopping or line.text == "Shutting down"
-            if self.first_error or line.tone != "plain":
+            if line.prose or line.text.startswith(_NEW_START) or (self.stopped_at and self.stopped_at[0] < block - 1):
+                self.stopped_at = None
+            elif not (self.stopped_at or self.first_error or self.points_above) and _STOP.search(line.text, 0, 300):
+                self.stopped_at = block, passage.whole(index).start()
+            if self.first_error or line.tone != "plain" or index in refused or (self.stopped_at and self.started_at):
                 continue
             if line.caught and self.started_at and self.started_at > (block, passage.whole(index).start()):
                 continue
@@ -80,12 +88,14 @@ class Scan:
                 continue
             if is_error(line.text[:600]) and not _SAYS_NOTHING.search(line.text, 0, 300):
                 self.first_error = hit_at(_ANY_ERROR, passage, passage.whole(index), block)
-            elif is_error(line.text[:600]) or (_DEATH.search(line.text, 0, 300) and not self.stopping):
+            elif is_error(line.text[:600]) or (_DEATH.search(line.text, 0, 300) and not self.stopped_at):
                 self.points_above = self.points_above or line
         self.tail = [*self.tail, *passage.lines[among.start : among.stop][-_TAIL:]][-_TAIL:]
 
     def outlived(self, hit: Hit) -> bool:
-        """Whether the error was caught, and the server came up or answered after it."""
+        """Whether the error was caught and the server came up or answered after it, or is the noise of a shutdown."""
+        if hit.signature.vague and self.started_at and self.stopped_at and self.stopped_at < hit.position:
+            return True
         return hit.caught and self.started_at is not None and self.started_at > hit.position
 
     def read_report(self, lines: list[Line], text: str, is_first: bool) -> None:
@@ -150,13 +160,18 @@ def _blocks(chunks: Iterable[str]) -> Iterator[str]:
     for chunk in chunks:
         pending += chunk
         start = 0
-        while len(pending) - start > BLOCK:
-            cuts = (pending.rfind(mark, start + BLOCK // 2, start + BLOCK) + 1 for mark in "\n\r ")
-            end = next(filter(None, cuts), start + BLOCK)
+        while len(pending) - start > (size := _block_size(pending, start)):
+            cuts = (pending.rfind(mark, start + size // 2, start + size) + 1 for mark in "\n\r ")
+            end = next(filter(None, cuts), start + size)
             yield without_colours(pending[start:end])
             start = end
         pending = pending[start:]
     yield without_colours(pending)
+
+
+def _block_size(text: str, start: int) -> int:
+    """Reading costs by the row, so very short rows make smaller blocks."""
+    return BLOCK * _MOST_ROWS // max(text.count("\n", start, start + BLOCK), _MOST_ROWS)
 
 
 def _with_context(blocks: Iterator[str]) -> Iterator[tuple[str, str, str]]:

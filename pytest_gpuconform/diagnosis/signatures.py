@@ -18,6 +18,7 @@ from pytest_gpuconform.diagnosis.switches import load_data
 
 _LINES_ABOVE, _LINES_BELOW, _INNERMOST_FRAMES, _LINE_LIMIT = 120, 16, 3, 600
 _MESSAGE_LINES, _MESSAGE_LIMIT = 5, 2000
+_MOST_JUDGED = 48  # Matches of a signature in one manner and passage. The last verdict stands for the rest.
 _NEXT_RECORD = re.compile(r"Traceback|During handling|The above|```|[\w.]+(?:Error|Exception):")
 # The rest of a `raise` or an `assert` that was wrapped onto the next line.
 _OPEN_STRING = re.compile(r"""(?:raise[\w.]+\(|warn\(|assert[^"']{1,80},\(?)f?"[^"]*$""")
@@ -27,6 +28,7 @@ _REFUSALS = (
     "only (available|implemented|works|runs) (on|for).{0,30}$generation",
     "only $generation.{0,70}?(is|are) supported",
     "requires.{0,40}$generation",
+    "needs $generation",
     "require (an? )?$generation",
     "supports $generation.{0,20}(only|through)",
     "supported only (on|for).{0,30}$generation",
@@ -87,24 +89,24 @@ def hits_in(passage: Passage, among: range, block: int) -> Iterator[Hit]:
     """The first hit of each signature in these lines: as an error, a caught one, a warning, and in prose."""
     owners: dict[int, list[int]] = {}  # By line: where the matches that own it start.
     for signature, phrases in signatures().items():
-        matches = sorted((found for phrase in phrases for found in passage.find(phrase, among)), key=_start)
+        matches = [found for phrase in phrases for found in passage.find(phrase, among)]
         reported = set()
-        for index, match in matches:
-            owned = owners.setdefault(index, [])
+        verdicts: dict[tuple[str, bool, bool], list[bool]] = {}
+        for index, match in sorted(matches, key=lambda found: found[1].start()):
+            line, owned = passage.lines[index], owners.setdefault(index, [])
             if any(abs(match.start() - start) < _LINE_LIMIT for start in owned[-8:]):
                 continue
-            if not _counts(signature, passage, index, match):
+            judged = verdicts.setdefault((line.tone, line.prose, line.caught), [])
+            if len(judged) < _MOST_JUDGED:
+                judged.append(_counts(signature, passage, index, match))
+            if not judged[-1]:
                 continue
             for spanned in range(index, min(passage.index_at(match.end() - 1), index + 3) + 1):
                 owners.setdefault(spanned, []).append(match.start())
             warned = _is_warning(passage, index, match)
-            if (manner := (warned, passage.lines[index].prose, passage.lines[index].caught)) not in reported:
+            if (manner := (warned, line.prose, line.caught)) not in reported:
                 reported.add(manner)
                 yield hit_at(signature, passage, match, block, warned)
-
-
-def _start(found: tuple[int, re.Match[str]]) -> int:
-    return found[1].start()
 
 
 def _is_warning(passage: Passage, index: int, match: re.Match[str]) -> bool:
@@ -131,12 +133,10 @@ def _counts(signature: Signature, passage: Passage, index: int, match: re.Match[
         return False
     if signature.at and not re.search(signature.at, _call(passage, match).lower()):
         return False
-    return _fits_context(signature, passage.lines, index)
+    return not (signature.near or signature.far_from) or _fits_context(signature, passage.lines, index)
 
 
 def _fits_context(signature: Signature, lines: list[Line], index: int) -> bool:
-    if not (signature.near or signature.far_from):
-        return True
     context = _joined([*_traceback_above(lines, index), *lines[index : index + _LINES_BELOW]]).lower()
     if signature.far_from and re.search(signature.far_from, context):
         return False

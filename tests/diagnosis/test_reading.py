@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import time
 import tracemalloc
 
 import pytest
@@ -116,6 +117,28 @@ def test_an_enormous_line_is_streamed():
         tracemalloc.stop()
     assert [finding.code for finding in explanation.findings] == ["ptxas-unknown-gpu"]
     assert peak < 10 << 20
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        "I saw " + "no illegal memory access, " * 70 + "\n",
+        "TypeError: unsupported requires not supported cuda error ",
+        "KeyError:\n",
+        "nvcc fatal\n",
+        "vllm serve ",
+    ],
+    ids=["denials", "one line", "short rows", "contexts", "commands"],
+)
+def test_half_a_megabyte_of_near_misses_is_read_quickly(piece):
+    began = time.process_time()
+    assert "ptxas-unknown-gpu" in codes(piece * (4 * BLOCK // len(piece)), PTXAS)
+    assert time.process_time() - began < 5
+
+
+def test_denials_do_not_hide_a_logged_error():
+    error = "RuntimeError: CUDA error: an illegal memory access was encountered"
+    assert codes("I saw no illegal memory access.\n" * 200, error) == ["illegal-memory-access"]
 
 
 @settings(derandomize=True, deadline=None, max_examples=30)

@@ -114,7 +114,7 @@ out-of-memory | RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when callin
 kv-cache-too-small | ValueError: No available memory for the cache blocks.
 model-access | OSError: You are trying to access a gated repo.
 model-config | ValueError: Model architectures ['NewForCausalLM'] are not supported for now.
-model-config | RuntimeError: CUDA error: invalid device ordinal
+too-few-gpus | RuntimeError: CUDA error: invalid device ordinal
 gpu-busy | torch.AcceleratorError: CUDA error: CUDA-capable device(s) is/are busy or unavailable
 out-of-memory | RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "/c10/cuda/CUDACachingAllocator.cpp":1154
 too-few-gpus | ValueError: World size (4) is larger than the number of available GPUs (2) in this node.
