@@ -18,9 +18,18 @@ _STEPS = 4  # Enough for a prefill and a decode, also where scheduling runs a st
 
 def take_steps(engine: Any, prompt: dict[str, list[int]]) -> None:
     """In place of `generate`, which may never return."""
+    scheduler = engine.engine_core.engine_core.scheduler
+    update = scheduler.update_from_output
+
+    def with_valid_tokens(scheduled: Any, output: Any, *rest: Any, **options: Any) -> Any:
+        for tokens in output.sampled_token_ids or ():  # Leftover memory, which a list of tokens may not even hold.
+            tokens[:] = prompt["prompt_token_ids"][:1] * len(tokens)
+        return update(scheduled, output, *rest, **options)
+
     engine.add_request("0", prompt, logprobs.top_p_sampling())
-    for _ in range(_STEPS):
-        engine.step()
+    with mock.patch.object(scheduler, "update_from_output", with_valid_tokens):
+        for _ in range(_STEPS):
+            engine.step()
 
 
 def hide_flashinfer_moe() -> None:
