@@ -44,6 +44,8 @@ LATENT = {name: value for name, value in DENSE.items() if name != "head_dim"} | 
 CONFIGS = {
     "dense": DENSE,
     "deep": DENSE | {"num_hidden_layers": 80, "max_position_embeddings": 131072},
+    "experts": EXPERTS,
+    "mla": LATENT,
     "block-fp8": DENSE | {"quantization_config": BLOCKS},
     "block-fp8-experts": EXPERTS | {"quantization_config": BLOCKS},
     "sparse-mla": LATENT

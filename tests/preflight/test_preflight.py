@@ -74,3 +74,19 @@ def test_a_flag_that_the_release_lacks_is_an_answer(tmp_path):
     status, answer = preflight(OLDER, tmp_path, "l4", "vllm serve dense --no-such-flag 1", "--trial-budget=0")
     assert (status, answer["finding"]["code"], answer["working_command"]) == (1, "bad-serve-flag", None)
     assert "unrecognized arguments: --no-such-flag" in answer["reason"]
+
+
+@pytest.mark.wheels
+def test_what_flashinfer_would_run_is_not_judged_by_the_next_choice(tmp_path):
+    """On a B200 the next choice is CUTLASS, which takes no scales for the cache."""
+    saved(tmp_path, "mla")
+    _, answer = preflight(NEWEST, tmp_path, "b200", "vllm serve mla --kv-cache-dtype fp8", "--trial-budget=0")
+    assert (answer["answer"], answer["selected"]["attention"]) == ("starts", "TRITON_MLA")
+
+
+@pytest.mark.wheels
+def test_a_command_that_asks_for_flashinfer_does_not_fail_for_its_absence(tmp_path):
+    saved(tmp_path, "experts")
+    command = "vllm serve experts --moe-backend flashinfer_cutlass"
+    status, answer = preflight(NEWEST, tmp_path, "h100", command, "--trial-budget=0")
+    assert (status, answer["answer"], "FlashInfer" in answer["reason"]) == (0, "unknown", True)

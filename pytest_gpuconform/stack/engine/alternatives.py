@@ -13,6 +13,7 @@ from unittest import mock
 
 from pytest_gpuconform.device import Change
 from pytest_gpuconform.errors import Unavailable
+from pytest_gpuconform.stack.engine import hidden_flashinfer
 from pytest_gpuconform.stack.probing import call, find, find_optional
 
 _SELECTORS = {
@@ -58,14 +59,22 @@ class Selections:
             yield
 
     def alternatives(self, config: Any) -> list[Change]:
-        logging.disable(logging.WARNING)  # A refusal of a back end that nobody chose must not read as the cause.
         found: list[Change] = []
-        with find("vllm.config:set_current_vllm_config")(config):
+        with _asking(config):
             for source in (self._attention, self._kernels, _encoder):
                 with contextlib.suppress(Exception):  # The failure that is on its way up matters more.
                     found += source(config)
-        logging.disable(logging.NOTSET)
         return sorted(found, key=lambda change: _RANKS.get(change.serve_args[1], -1))
+
+    def displaced(self, config: Any) -> list[str]:
+        """The components whose selectors answer otherwise once they can see FlashInfer."""
+        components = ["attention"] * hidden_flashinfer.displaced_attention()
+        with _asking(config):
+            for setting, calls in self.calls.items():
+                picked = _answers(calls)
+                with hidden_flashinfer.shown():
+                    components += [_COMPONENTS[setting]] * (_answers(calls) != picked)
+        return components
 
     def _spy_on(self, platform: Any) -> Any:
         select = platform.get_attn_backend_cls
@@ -123,10 +132,24 @@ def _picks(calls: list[Any], config: Any, setting: str, backend: str) -> list[ob
     with contextlib.ExitStack() as patches:
         for holder in holders.values():
             patches.enter_context(mock.patch.object(holder, setting, backend))
-        try:
-            return [pick if isinstance(pick, type | tuple) else type(pick) for pick in (each() for each in calls)]
-        except Exception:
-            return None
+        return _answers(calls)
+
+
+def _answers(calls: list[Any]) -> list[object] | None:
+    try:
+        return [pick if isinstance(pick, type | tuple) else type(pick) for pick in (each() for each in calls)]
+    except Exception:
+        return None
+
+
+@contextlib.contextmanager
+def _asking(config: Any) -> Iterator[None]:
+    logging.disable(logging.WARNING)  # A refusal of a back end that nobody chose must not read as the cause.
+    try:
+        with find("vllm.config:set_current_vllm_config")(config):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _backends(setting: str) -> list[str]:

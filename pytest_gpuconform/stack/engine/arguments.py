@@ -8,7 +8,7 @@ from pytest_gpuconform.device import Device
 from pytest_gpuconform.errors import Unavailable
 from pytest_gpuconform.simulator import OFFLINE_ENVIRONMENT
 from pytest_gpuconform.stack import probing
-from pytest_gpuconform.stack.engine import virtual
+from pytest_gpuconform.stack.engine import hidden_flashinfer
 
 # No compilation and no graphs; graphs alone; vLLM's default, which is both.
 Mode = Literal["eager", "graph", "compiled"]
@@ -37,7 +37,7 @@ def prepare_environment(device: Device) -> None:
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     if not device.computes:
         os.environ.update(_CHEAP)
-        virtual.hide_flashinfer_moe()
+        hidden_flashinfer.hide_probes("moe")
 
 
 def for_mode(device: Device, mode: Mode) -> dict[str, Any]:

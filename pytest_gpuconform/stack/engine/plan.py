@@ -30,6 +30,7 @@ class Notes(msgspec.Struct):
 
     selected: dict[str, str] = {}
     alternatives: list[Change] = []
+    displaced: list[str] = []  # The components for which vLLM would have taken FlashInfer, had it not been hidden.
     fit: str = ""
     too_large: bool = False
 

@@ -32,14 +32,6 @@ def take_steps(engine: Any, prompt: dict[str, list[int]]) -> None:
             engine.step()
 
 
-def hide_flashinfer_moe() -> None:
-    """Its kernels need a download or minutes of nvcc, so vLLM takes its next choice. Call before vLLM's layers load."""
-    probes = probing.find_optional("vllm.utils.flashinfer")
-    for name in dir(probes):
-        if name.startswith("has_flashinfer") and "moe" in name:
-            setattr(probes, name, lambda: False)
-
-
 def inspect_models_in_this_process() -> None:
     """vLLM spends a second import of itself to keep CUDA out of a process that forks. This one does not fork."""
     if registry := probing.find_optional("vllm.model_executor.models.registry"):

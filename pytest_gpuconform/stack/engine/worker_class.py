@@ -65,6 +65,8 @@ class Worker(_Base, Inspector):  # type: ignore[misc]
 
     def gpuconform_note_alternatives(self) -> None:
         self._notes.alternatives = self._selections.alternatives(self.vllm_config)
+        if self._plan.virtual:
+            self._notes.displaced = self._selections.displaced(self.vllm_config)
         plan.leave(self._plan, self.rank, self._notes)
 
     @contextlib.contextmanager

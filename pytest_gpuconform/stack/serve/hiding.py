@@ -1,36 +1,28 @@
 """What a virtual board keeps from vLLM, since it would download, compile for minutes, or see the host's memory."""
 
 import os
+import traceback
 from typing import Any
 
+from pytest_gpuconform import diagnosis
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Device
-from pytest_gpuconform.stack.probing import find, find_optional
+from pytest_gpuconform.stack.engine import hidden_flashinfer
+from pytest_gpuconform.stack.probing import find
 from pytest_gpuconform.stack.serve.command import ServeCommand
-
-HIDDEN = "a virtual board does not build FlashInfer's kernels"
 
 
 def hide_flashinfer(device: Device, command: ServeCommand) -> None:
-    """vLLM then takes its next choice. A command that asks for FlashInfer gets as far as the first build."""
+    """A command that asks for FlashInfer gets as far as the first build."""
     device.leave_out("FlashInfer's kernels, the sampler among them")
     os.environ["FLASHINFER_DISABLE_JIT"] = "1"
     flags = " ".join(word for flag in command.flags if "backend" in " ".join(flag.words) for word in flag.values)
     variables = [name for name, value in command.env.items() if value != "0" and "SAMPLER" not in name]
     if "flashinfer" in f"{flags} {variables}".lower():
-        return
-    probes = find_optional("vllm.utils.flashinfer")
-    for name in dir(probes):
-        if name.startswith("has_flashinfer"):
-            setattr(probes, name, lambda *_, **__: False)
-    if backend := find_optional("vllm.v1.attention.backend:AttentionBackend"):
-        validate = backend.validate_configuration.__func__
-
-        def validate_or_hide(cls: Any, *arguments: Any, **options: Any) -> Any:
-            reasons = validate(cls, *arguments, **options)
-            return reasons or ([HIDDEN] if "flashinfer" in cls.__module__ else [])
-
-        backend.validate_configuration = classmethod(validate_or_hide)
+        hidden_flashinfer.show()
+    else:
+        hidden_flashinfer.hide_probes()
+        hidden_flashinfer.hide_attention()
 
 
 def avoid_flashinfer_gdn(arguments: Any) -> None:
@@ -42,8 +34,13 @@ def avoid_flashinfer_gdn(arguments: Any) -> None:
 def was_in_the_way(error: BaseException) -> bool:
     text = f"{type(error).__name__}: {error}"
     causes = error.__cause__ or error.__context__
-    hidden = any(sign in text for sign in (HIDDEN, "MissingJITCacheError", "FLASHINFER_DISABLE_JIT"))
+    hidden = any(sign in text for sign in (hidden_flashinfer.REASON, "MissingJITCacheError", "FLASHINFER_DISABLE_JIT"))
     return hidden or (causes is not None and was_in_the_way(causes))
+
+
+def replaced_what_failed(error: BaseException, displaced: list[str]) -> bool:
+    """Whether the error is of a kernel that ran only in place of FlashInfer's."""
+    return bool(displaced) and diagnosis.component_of("".join(traceback.format_exception(error))) in displaced
 
 
 def pose_unified_memory() -> None:

@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 from pytest_gpuconform.device import Device
 from pytest_gpuconform.errors import Fault, Unavailable
 from pytest_gpuconform.stack import tuning
-from pytest_gpuconform.stack.engine import arguments, checkpoints, logprobs, memory, plan, virtual, worker
+from pytest_gpuconform.stack.engine import (
+    arguments,
+    checkpoints,
+    hidden_flashinfer,
+    logprobs,
+    memory,
+    plan,
+    virtual,
+    worker,
+)
 from pytest_gpuconform.stack.probing import find
 from pytest_gpuconform.stack.serve import hiding, one_rank, parsing, settings
 from pytest_gpuconform.stack.serve.request import Request
@@ -73,9 +82,10 @@ def _noting(device: Device, settled: settings.Settings, stages: int) -> Iterator
     except Exception as error:
         if too_large := next((each.fit for each in notes if each.too_large), None):
             raise Fault("model-too-large", too_large) from error
-        if not device.computes and hiding.was_in_the_way(error):
+        displaced = [component for each in notes for component in each.displaced]
+        if not device.computes and (hiding.was_in_the_way(error) or hiding.replaced_what_failed(error, displaced)):
             raise Unavailable(
-                f"the engine needs FlashInfer here, and {hiding.HIDDEN}: {one_line(str(error), 200)}"
+                f"vLLM would use FlashInfer here, and {hidden_flashinfer.REASON}: {one_line(str(error), 200)}"
             ) from error
         if settled.alone and one_rank.missed_the_others(error):
             raise Unavailable(f"the engine needs its other ranks here: {one_line(str(error), 200)}") from error
