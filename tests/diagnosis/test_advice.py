@@ -294,3 +294,9 @@ def test_a_report_without_a_release_gets_one_spelling_of_a_switch():
 
 def test_sparse_attention_keeps_its_cache_format():
     assert "kv-cache-dtype" not in explain("DeepSeek-V4 with an FP8 KV cache gives gibberish.").findings[0].fix
+
+
+def test_running_out_of_memory_under_wsl_suspects_expandable_segments():
+    error = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB"
+    steps = [explain(host, *traceback(error)).notes[0].fix for host in ("This is WSL2.", "This is Debian.")]
+    assert ["expandable_segments:False" in fix for fix in steps] == [True, False]

@@ -11,6 +11,8 @@ no-kernel-image-attention | CUDA error (hopper/flash_fwd_launch_template.h:9): n
 cutlass-error-internal | RuntimeError: [FP4 gemm Runner] Failed to run cutlass FP4 gemm on sm120. Error: Error Internal
 cutlass-error-internal | RuntimeError: cutlass_gemm_caller, /src/gemm.cuh:52, Invalid status
 wrong-arch-kernel | RuntimeError: Assertion error (csrc/apis/gemm.hpp:99): Unsupported architecture
+wrong-arch-kernel | RuntimeError: CUDA driver error (csrc/jit/handle.hpp:9): 200 (device kernel image is invalid)
+out-of-shared-memory | OutOfResources: Required 131072 B > Hardware limit 65536 B
 wrong-arch-kernel | NotImplementedError: This fusion requires an SM100-class GPU.
 wrong-arch-kernel | RuntimeError: Expected a.dtype() == torch::kInt8 to be true, but got false.
 no-compiled-scaled-mm | NotImplementedError: No compiled nvfp4 quantization kernel for SM 110
