@@ -1,7 +1,7 @@
 """From the hits in a log to its causes: which code each hit really is, and which are only symptoms of another."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_gpuconform.boards import Image, best_fit
 from pytest_gpuconform.diagnosis import frames, releases
@@ -66,6 +66,9 @@ def _cause(hit: Hit, found: Scan, facts: Facts) -> Cause:
         code = _code_of_capability_warning(hit, facts)
     elif code == _EXTENSION:
         code = _who_lacks_code(hit, facts)
+    raised = found.first_error
+    if raised and raised.position > hit.position and not (hit.frame or frames.kernel_in(hit.call, hit.above)):
+        hit = replace(hit, above=f"{hit.above}\n{raised.above}")  # A library prints its error, and then raises.
     if entries()[code].kind == "harmless":
         return Cause(code, hit, survived=False)
     if found.outlived(hit):

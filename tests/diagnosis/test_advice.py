@@ -300,3 +300,10 @@ def test_running_out_of_memory_under_wsl_suspects_expandable_segments():
     error = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB"
     steps = [explain(host, *traceback(error)).notes[0].fix for host in ("This is WSL2.", "This is Debian.")]
     assert ["expandable_segments:False" in fix for fix in steps] == [True, False]
+
+
+def test_an_error_that_is_printed_before_it_is_raised_gets_the_frames_of_the_raise():
+    printed = "ptxas /tmp/a.ptx, line 7; error : Feature '.tile::scatter4' not supported on .target 'sm_121a'"
+    experts = "vllm/model_executor/layers/fused_moe/modular_kernel.py:apply:run()"
+    raised = traceback("PTXASError: Internal Triton PTX codegen error", experts)
+    assert "--moe-backend" in explain(printed, *raised).findings[0].fix.partition(". ")[0]

@@ -1,6 +1,7 @@
 """`gpuconform preflight` as people type it."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -90,3 +91,19 @@ def test_a_command_that_asks_for_flashinfer_does_not_fail_for_its_absence(tmp_pa
     command = "vllm serve experts --moe-backend flashinfer_cutlass"
     status, answer = preflight(NEWEST, tmp_path, "h100", command, "--trial-budget=0")
     assert (status, answer["answer"], "FlashInfer" in answer["reason"]) == (0, "unknown", True)
+
+
+@pytest.mark.wheels
+def test_a_back_end_that_the_user_forced_is_not_excused_by_flashinfers_absence(tmp_path):
+    saved(tmp_path, "dense")
+    _, answer = preflight(NEWEST, tmp_path, "l4", "vllm serve dense --attention-backend FLASHMLA", "--trial-budget=0")
+    assert (answer["answer"], answer["finding"]["code"]) == ("fails", "unsupported-attention-backend")
+
+
+@pytest.mark.wheels
+def test_the_suggested_length_is_one_that_the_whole_model_takes(tmp_path):
+    """A plain `vllm serve` of all 80 layers on this board names 66,496 tokens as the most."""
+    saved(tmp_path, "deep")
+    _, answer = preflight(NEWEST, tmp_path, "l4", "vllm serve deep", "--trial-budget=0")
+    assert answer["finding"]["code"] == "model-too-large"
+    assert 60_000 < int(re.search(r"--max-model-len (\d+)", answer["reason"])[1]) <= 66_496

@@ -43,6 +43,7 @@ class Selections:
     calls: dict[str, list[Callable[[], Any]]] = field(default_factory=dict)
     attention: list[dict[str, Any]] = field(default_factory=list)
     chosen_attention: set[str] = field(default_factory=set)
+    displaced_attention: bool = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -56,7 +57,10 @@ class Selections:
                 for name, function in list(vars(module).items()):
                     if setting := next((key for key in _SELECTORS if _SELECTORS[key].fullmatch(name)), None):
                         patches.enter_context(mock.patch.object(module, name, self._recording(setting, function)))
-            yield
+            try:
+                yield
+            finally:  # Asking for alternatives adds questions that the model never put.
+                self.displaced_attention = hidden_flashinfer.displaced_attention()
 
     def alternatives(self, config: Any) -> list[Change]:
         found: list[Change] = []
@@ -68,7 +72,7 @@ class Selections:
 
     def displaced(self, config: Any) -> list[str]:
         """The components whose selectors answer otherwise once they can see FlashInfer."""
-        components = ["attention"] * hidden_flashinfer.displaced_attention()
+        components = ["attention"] * self.displaced_attention
         with _asking(config):
             for setting, calls in self.calls.items():
                 picked = _answers(calls)

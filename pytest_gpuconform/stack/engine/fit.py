@@ -11,6 +11,7 @@ from unittest import mock
 from pytest_gpuconform.deferred import torch
 from pytest_gpuconform.device import Change
 from pytest_gpuconform.stack.engine.plan import Plan
+from pytest_gpuconform.stack.probing import find_optional
 
 _GIB = 1 << 30
 _MARGIN = 0.03  # Of the board's memory. Within it the estimate cannot tell, and the model gets the benefit.
@@ -33,7 +34,7 @@ def estimate(worker: Any, plan: Plan, available: int) -> Estimate:
     config, loaded = worker.vllm_config, int(worker.model_runner.model_memory_usage)
     length, total = config.model_config.max_model_len, worker.init_snapshot.total_memory
     weights = _whole_weights(worker, plan, loaded)
-    kept_back = max(worker.requested_memory - (total - _SYSTEM_BYTES), 0) if plan.integrated else 0
+    kept_back = max(worker.requested_memory - _most_for_the_engine(worker, plan), 0)
     fixed_cache = config.cache_config.kv_cache_memory_bytes
     budget = worker.init_snapshot.free_memory if fixed_cache else available + loaded - kept_back  # Weights and cache.
     room = min(budget - weights, fixed_cache or budget)
@@ -54,8 +55,10 @@ def estimate(worker: Any, plan: Plan, available: int) -> Estimate:
     changes = []
     if short > 0:
         steps = range(_LENGTH_STEP, length, _LENGTH_STEP)
-        longest = _LENGTH_STEP * bisect.bisect(steps, room - _MARGIN * total / 3, key=cache)
-        changes = list(_changes(config, plan, longest, (weights + needed) / max(budget, 1)))
+        # A suggestion gets no benefit of the doubt: the whole model's graphs and buffers come on top.
+        spare = _MARGIN * total
+        longest = _LENGTH_STEP * bisect.bisect(steps, room - spare, key=cache)
+        changes = list(_changes(config, plan, longest, (weights + needed) / max(budget - spare, 1)))
         ways = " or ".join(" ".join(change.serve_args) for change in changes)
         sentence += " That is too close to call." * (not too_large) + f" It would fit with {ways}." * bool(ways)
     share = cache(length, []) / max(cache(length), 1)
@@ -66,6 +69,13 @@ def estimate(worker: Any, plan: Plan, available: int) -> Estimate:
         else share * fixed_cache
     )
     return Estimate(sentence, too_large, min(int(granted), available), changes)
+
+
+def _most_for_the_engine(worker: Any, plan: Plan) -> float:
+    """Whatever the memory utilization allows. An extensible cache takes its margin only after the warm-up."""
+    extensible = getattr(worker.vllm_config.cache_config, "enable_extensible_kv_cache", False)
+    margin = find_optional("vllm.v1.worker.extensible_kv_cache:KV_CACHE_MARGIN_FLOOR_BYTES") if extensible else 0
+    return float(worker.init_snapshot.total_memory - max(margin or 0, _SYSTEM_BYTES * plan.integrated))
 
 
 def _changes(config: Any, plan: Plan, longest: int, overload: float) -> Iterator[Change]:
