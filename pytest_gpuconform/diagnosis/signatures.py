@@ -159,14 +159,17 @@ def _innermost_start(above: list[Line]) -> int:
 
 def hit_at(signature: Signature, passage: Passage, match: re.Match[str], block: int, warned: bool = False) -> Hit:
     index = passage.index_at(match.start())
+    quote, message = passage.quote(match), _message(passage.lines, index)
+    if "validation error for" in quote and message:  # pydantic gives the reason on the next line.
+        quote = message.partition(" [type=")[0]
     return Hit(
         signature=signature,
         position=(block, match.start()),
         line_number=passage.lines[index].number,
-        quote=passage.quote(match),
+        quote=quote,
         warned=warned,
         prose=passage.lines[index].prose,
-        message=_message(passage.lines, index),
+        message=message,
         call=_call(passage, match),
         frame=_innermost_frame(passage.lines, index),
         above=_joined([line for line in _traceback_above(passage.lines, index) if line.tone != "info"]),

@@ -1,6 +1,8 @@
 """Fetches a checkpoint's settings files from a model hub, with the user's own endpoint, token and cache."""
 
+import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from pytest_gpuconform.errors import InputError
@@ -31,9 +33,11 @@ def fetch_settings(name: str, *, with_code: bool, revision: str | None = None) -
         if (size or 0) <= LIMIT_MIB << 20:
             listing = huggingface_hub.model_info(name, revision=revision, files_metadata=True).siblings or []
             small = [Path(file.rfilename) for file in listing if (file.size or 0) <= _FILE_LIMIT_MIB << 20]
-            for file in (str(file) for file in small if is_setting(file, with_code=with_code)):
-                huggingface_hub.hf_hub_download(name, file, revision=revision)
-            return Path(huggingface_hub.hf_hub_download(name, CONFIG_NAME, revision=revision))
+            download = functools.partial(huggingface_hub.hf_hub_download, name, revision=revision)
+            _fetch_each([str(file) for file in small if is_setting(file, with_code=with_code)], download)
+            return Path(download(CONFIG_NAME))
+    except InputError:
+        raise
     except Exception as error:  # The client's HTTP library, and so its exceptions, change between releases.
         if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, CONFIG_NAME, revision=revision), str):
             return Path(cached)
@@ -41,3 +45,13 @@ def fetch_settings(name: str, *, with_code: bool, revision: str | None = None) -
         reason = _REASONS.get(status, f"the hub gave no {CONFIG_NAME}: {error}")
         raise InputError(f"no such file or folder, and {reason}") from error
     raise InputError(f"its {CONFIG_NAME} is larger than the limit of {LIMIT_MIB} MiB")
+
+
+def _fetch_each(files: list[str], download: Callable[[str], object]) -> None:
+    """A mirror may lack a file. The answer names a missing tokenizer, but could not know of a missing quantization."""
+    for file in files:
+        try:
+            download(file)
+        except Exception as error:
+            if "quant" in file:
+                raise InputError(f"the hub lists {file}, and did not give it: {error}") from error

@@ -62,8 +62,9 @@ def write(source: Path, *, with_code: bool, least: int = _FEWEST_LAYERS) -> Smal
     with FileLock(f"{folder}.lock"):
         write_atomically(folder / CONFIG_NAME, small.dumps())
         for file in others:
-            (folder / file).parent.mkdir(exist_ok=True)
-            if not (folder / file).is_symlink():
+            if len(file.parts) > 1:  # vLLM refuses a module, such as 1_Pooling/, whose link leaves the folder.
+                write_atomically(folder / file, (source / file).read_bytes())
+            elif not (folder / file).is_symlink():
                 (folder / file).symlink_to(source / file)
     return SmallModel(folder, small, _stands_for(config, small), _declares_quantization(source, config))
 

@@ -74,7 +74,7 @@ def _conclude_failure(check: Check, execution: Execution, traits: Traits, target
         check.outcome, check.reason = "unavailable", f"the virtual board lacks {lacking}; then: {check.reason}"
         return
     finding = _finding(check, execution, text, facts)
-    if finding.code in ("unrecognised", "hang") and execution.ledger.ends_in_readback:
+    if finding.code in ("unrecognised", "hang", "out-of-memory") and execution.ledger.ends_in_readback:
         reason = f"host code read a value that a virtual board does not compute; then: {check.reason}"
         check.outcome, check.reason = "unavailable", reason
         return

@@ -179,3 +179,10 @@ def test_experts_that_do_not_divide_among_ranks():
     text = "ValueError: The output_size of gate's and up's weight = 80 is not divisible by weight quantization block_n"
     found = diagnose(text, Facts.of(target()))
     assert (found.code, "`--enable-expert-parallel`" in found.fix) == ("model-config", True)
+
+
+def test_a_config_that_pydantic_rejects_is_quoted_with_its_reason():
+    error = "pydantic_core._pydantic_core.ValidationError: 1 validation error for ParallelConfig"
+    reason = "  Value error, EPLB requires expert parallelism. [type=value_error, input_type=ArgsKwargs]"
+    found = diagnose("\n".join(traceback(f"{error}\n{reason}", "vllm/engine/arg_utils.py:create:f()")), Facts())
+    assert found.evidence[0] == f"{error} Value error, EPLB requires expert parallelism."

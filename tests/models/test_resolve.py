@@ -116,7 +116,7 @@ def test_any_config_is_refused_or_can_be_cut(base, changes):
     assert describe(shrink.cut(config)).name == model.name
 
 
-HUB_FILES = ("config.json", "hf_quant_config.json", "model.safetensors", "modeling.py")
+HUB_FILES = ("absent.json", "config.json", "hf_quant_config.json", "model.safetensors", "modeling.py")
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -124,7 +124,8 @@ class Hub(BaseHTTPRequestHandler):
         self.server.asked.append(self.path)
         listing = {"id": "team/model", "siblings": [{"rfilename": name, "size": 99} for name in HUB_FILES]}
         body = json.dumps(listing if self.path.startswith("/api/") else DENSE).encode()
-        self.send_response(200 if "team/model" in self.path else 403 if "team/gated" in self.path else 404)
+        lacks = self.path.endswith("absent.json") or ("team/partial" in self.path and "quant" in self.path)
+        self.send_response(403 if "team/gated" in self.path else 404 if lacks or "team/absent" in self.path else 200)
         for name, value in (("ETag", '"abc"'), ("X-Repo-Commit", "1" * 40), ("Content-Length", len(body))):
             self.send_header(name, str(value))
         self.end_headers()
@@ -160,10 +161,21 @@ def test_a_hub_name_fetches_only_the_settings_and_then_works_offline(tmp_path):
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         hub.asked = []
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        found, gated, absent = resolve("team/model", "team/gated", "team/absent", offline=0)
+        found, gated, absent, *partial = resolve("team/model", "team/gated", "team/absent", "team/partial", offline=0)
         hub.shutdown()
     assert found == "['config.json', 'hf_quant_config.json'] False"
     assert "HF_TOKEN" in gated
     assert "the hub has no config.json" in absent
-    assert {path.rsplit("/", 1)[1] for path in hub.asked if "/resolve/" in path} == set(HUB_FILES[:2])
+    assert {path.rsplit("/", 1)[1] for path in hub.asked if "/resolve/" in path} == set(HUB_FILES[:3])
+    assert "the hub lists hf_quant_config.json, and did not give it" in partial[0]
     assert resolve("team/model", offline=1) == [found]
+
+
+def test_the_settings_of_a_module_stay_inside_the_cut_checkpoint(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DENSE))
+    (tmp_path / "1_Pooling").mkdir()
+    for text in ("{}", '{"pooling_mode_cls_token": true}'):
+        (tmp_path / "1_Pooling/config.json").write_text(text)
+        folder = shrink.write(tmp_path, with_code=False).folder
+        module = (folder / "1_Pooling/config.json").resolve()
+        assert (module.is_relative_to(folder.resolve()), module.read_text()) == (True, text)

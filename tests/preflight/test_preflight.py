@@ -107,3 +107,21 @@ def test_the_suggested_length_is_one_that_the_whole_model_takes(tmp_path):
     _, answer = preflight(NEWEST, tmp_path, "l4", "vllm serve deep", "--trial-budget=0")
     assert answer["finding"]["code"] == "model-too-large"
     assert 60_000 < int(re.search(r"--max-model-len (\d+)", answer["reason"])[1]) <= 66_496
+
+
+@pytest.mark.wheels
+def test_a_pipeline_shares_the_layers_among_its_stages(tmp_path):
+    """On one L4 the cache of this model does not fit."""
+    saved(tmp_path, "deep")
+    _, answer = preflight(NEWEST, tmp_path, "l4", "vllm serve deep -pp 4", "--trial-budget=0")
+    assert answer["answer"] == "starts", answer["reason"]
+    assert "10.0 GiB of cache" in answer["notes"][0]
+
+
+@pytest.mark.wheels
+def test_what_needs_every_replica_is_left_out_and_lora_starts(tmp_path):
+    saved(tmp_path, "experts")
+    command = "vllm serve experts -dp 4 --enable-expert-parallel --enable-eplb --enable-lora"
+    _, answer = preflight(NEWEST, tmp_path, "l4", command, "--trial-budget=0")
+    assert answer["answer"] == "starts", answer["reason"]
+    assert [each for each in answer["not_judged"] if each.startswith("--")] == ["--enable-eplb"]

@@ -45,9 +45,10 @@ def estimate(worker: Any, plan: Plan, available: int) -> Estimate:
     shrinks_to_fit = getattr(config.model_config, "original_max_model_len", None) == -1
     needed = fixed_cache or cache(1 if shrinks_to_fit else length)
     short = weights + needed - budget
+    purpose = "as given" if fixed_cache else "at the least" if shrinks_to_fit else f"for {length} tokens"
     sentence = (
         f"An estimate for each GPU: {weights / _GIB:.1f} GiB of weights and {needed / _GIB:.1f} GiB of cache "
-        f"{'as given' if fixed_cache else f'for {length} tokens'}, against {max(budget, 0) / _GIB:.1f} GiB that "
+        f"{purpose}, against {max(budget, 0) / _GIB:.1f} GiB that "
         f"{'are free' if fixed_cache else 'the memory utilization leaves beside activations'}"
         f"{', in memory that the system shares' if plan.integrated else ''}."
     )

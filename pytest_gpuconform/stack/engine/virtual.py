@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import Any
 from unittest import mock
 
@@ -54,6 +55,22 @@ def sizes_from_the_host(device: Device) -> contextlib.AbstractContextManager[obj
     return contextlib.nullcontext() if device.computes else small_ops_on_the_host()
 
 
+def size_steps_on_the_host(model: Any) -> None:
+    """Encoders and LoRA size tensors by what they select, in every step."""
+
+    def on_the_host(function: Any) -> Any:
+        def run(*arguments: Any, **options: Any) -> Any:
+            with small_ops_on_the_host():
+                return function(*arguments, **options)
+
+        return run
+
+    lora = sys.modules.get("vllm.lora.ops.triton_ops.lora_kernel_metadata")
+    for owner, name in ((model, "embed_multimodal"), (getattr(lora, "LoRAKernelMeta", None), "prepare_tensors")):
+        if hasattr(owner, name):
+            setattr(owner, name, on_the_host(getattr(owner, name)))
+
+
 def small_ops_on_the_host() -> contextlib.AbstractContextManager[object]:
     """For loading weights, where host code reads scales and sizes back. The board still validates each launch."""
 
@@ -70,8 +87,6 @@ def _also_on_the_host(op: Any, arguments: Any, options: dict[str, Any]) -> Any:
     inputs = _on_the_board(trees.tree_leaves((arguments, options)))
     if op.namespace != "aten" or op.is_view or "empty" in op.__name__:
         return op(*arguments, **options)
-    if any(each.numel() > _SMALL for each in inputs):
-        return _as_of_sound_weights(op, op(*arguments, **options))
 
     def compute() -> Any:
         host_arguments, host_options = trees.tree_map(_for_the_host, (arguments, options))
@@ -80,6 +95,8 @@ def _also_on_the_host(op: Any, arguments: Any, options: dict[str, Any]) -> Any:
     if inputs and _is_sized_by_data(op, arguments):
         return trees.tree_map_only(torch.Tensor, lambda result: result.to(inputs[0].device), compute())
     result = op(*arguments, **options)
+    if any(each.numel() > _SMALL for each in inputs):
+        return _as_of_sound_weights(op, result)
     outputs = trees.tree_leaves(result)
     copied = op.overloadpacket in (torch.ops.aten._to_copy, torch.ops.aten.copy_)
     tensors = [output for output in outputs if isinstance(output, torch.Tensor)]

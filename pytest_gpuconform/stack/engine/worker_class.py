@@ -29,6 +29,7 @@ class Worker(_Base, Inspector):  # type: ignore[misc]
             loaded = super().load_model(*arguments, **options)
         if self._plan.virtual:
             tuning.one_humming_kernel_a_layer()
+            virtual.size_steps_on_the_host(self.model_runner.get_model())
         self._notes.selected = self.gpuconform_selected()
         plan.leave(self._plan, self.rank, self._notes)
         return loaded

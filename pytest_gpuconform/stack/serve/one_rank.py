@@ -20,7 +20,7 @@ _COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._symmet
 def pose_the_other_ranks(arguments: Any) -> None:
     """For the rest of this process. `arguments` are vLLM's `EngineArgs`."""
     os.environ.update(_PLAIN_COLLECTIVES)
-    arguments.distributed_executor_backend, arguments.disable_custom_all_reduce = "uni", True
+    arguments.distributed_executor_backend, arguments.disable_custom_all_reduce = "mp", True
     arguments.compilation_config.pass_config.fuse_allreduce_rms = False
     distributed, store = torch.distributed, find("torch.testing._internal.distributed.fake_pg:FakeStore")
     start, new_group = distributed.init_process_group, distributed.new_group
@@ -39,6 +39,16 @@ def pose_the_other_ranks(arguments: Any) -> None:
     if fabric := find_optional(f"{_COMMUNICATORS}.nvlink_fabric"):  # Symmetric memory needs the other ranks' handles.
         fabric.in_the_same_node_as = lambda *_, **__: [False]
         fabric.has_cross_node_nvlink = lambda *_: False
+
+
+def run_in_this_process(config: Any) -> None:
+    """Only once vLLM has checked the config, since it allows no pipeline in one process."""
+    parallel = config.parallel_config
+    parallel.distributed_executor_backend = "uni"
+    # A stage's layers have the shapes of the whole model's.
+    parallel.world_size //= parallel.pipeline_parallel_size
+    parallel.pipeline_parallel_size = 1
+    os.environ.pop("VLLM_PP_LAYER_PARTITION", None)
 
 
 def missed_the_others(error: BaseException) -> bool:

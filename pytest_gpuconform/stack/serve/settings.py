@@ -22,6 +22,8 @@ _CONNECTIONS = (
     "weight_transfer_config",
 )
 _OF_OTHER_HOSTS = {"nnodes": 1, "node_rank": 0, "data_parallel_size": 1, "data_parallel_backend": "mp"}
+# These work only among ranks that all run.
+_BETWEEN_RANKS = ("enable_eplb", "eplb_config", "enable_elastic_ep", "enable_dbo", "ubatch_size", "all2all_backend")
 _OF_REPLICAS = ("size_local", "rank", "start_rank", "address", "hybrid_lb", "external_lb")
 
 
@@ -54,6 +56,8 @@ def settle(device: Device, request: Request, parsed: argparse.Namespace) -> Sett
         device.leave_out(f"communication between the {ranks} ranks (one ran, with its real shapes)")
     if replicas > 1:
         device.leave_out(f"data parallelism (one of {replicas} replicas ran, with all experts)")
+    if alone or replicas > 1:
+        _reset(device, arguments, _BETWEEN_RANKS)
     if device.target.scope.level == "quick" and not arguments.enforce_eager:
         arguments.enforce_eager = True
         device.leave_out("compilation and CUDA graphs (the quick level starts eagerly)")
@@ -96,11 +100,16 @@ def _use_small_checkpoint(device: Device, request: Request, model: str, argument
     return small
 
 
-def _keep_to_this_host(device: Device, arguments: Any) -> None:
-    for name in _CONNECTIONS:
-        if getattr(arguments, name, None):
-            setattr(arguments, name, None)
+def _reset(device: Device, arguments: Any, names: tuple[str, ...]) -> None:
+    defaults = type(arguments)(model=arguments.model)
+    for name in names:
+        if getattr(arguments, name, None) != (default := getattr(defaults, name, None)):
+            setattr(arguments, name, default)
             device.leave_out(f"--{name.replace('_', '-')}")
+
+
+def _keep_to_this_host(device: Device, arguments: Any) -> None:
+    _reset(device, arguments, _CONNECTIONS)
     if arguments.distributed_executor_backend == "ray" or getattr(arguments, "nnodes", 1) > 1:
         arguments.distributed_executor_backend = None
         device.leave_out("Ray and other hosts")

@@ -1,7 +1,6 @@
 """Starts the engine of the user's command as `vllm serve` would, on a few layers with dummy weights."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -50,10 +49,8 @@ def start(device: Device, request: Request) -> Started:
     stages = settled.arguments.pipeline_parallel_size if settled.alone else 1
     with _noting(device, settled, stages), checkpoints.doubting_the_cut(settled.small), tuning.first_that_fits(device):
         config = settled.arguments.create_engine_config(find("vllm.usage.usage_lib:UsageContext").OPENAI_API_SERVER)
-        if stages > 1:  # A stage's layers have the shapes of the whole model's.
-            config.parallel_config.pipeline_parallel_size = 1
-            config.parallel_config.world_size //= stages
-            os.environ.pop("VLLM_PP_LAYER_PARTITION", None)
+        if settled.alone:
+            one_rank.run_in_this_process(config)
         engine = find("vllm.v1.engine.llm_engine:LLMEngine").from_vllm_config(config, disable_log_stats=True)
         try:
             _take_a_request(device, engine, computes=device.computes and not settled.alone)
