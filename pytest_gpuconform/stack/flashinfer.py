@@ -22,7 +22,7 @@ _SAMPLER = "vllm.v1.sample.ops.topk_topp_sampler"
 def offer_default_sampler(device: Device) -> None:
     """Go on only where `vllm serve` would compile the sampler too."""
     if not device.computes:
-        raise Unavailable("compiling FlashInfer's sampler takes minutes; a virtual board does that at the full level")
+        raise Unavailable("FlashInfer's sampler takes minutes to compile; a virtual board leaves it to test_sampler")
     picked = picks_sampler()
     device.select("sampler", "flashinfer" if picked else "native")
     if not picked:

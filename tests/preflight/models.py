@@ -51,6 +51,7 @@ CONFIGS = {
     "sparse-mla": LATENT
     | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
     | {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128},
+    "own-code": DENSE | {"model_type": "own", "auto_map": {"AutoConfig": "configuration_own.OwnConfig"}},
     "modelopt-fp8": DENSE,
 }
 MODELOPT = {

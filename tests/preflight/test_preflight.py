@@ -125,3 +125,13 @@ def test_what_needs_every_replica_is_left_out_and_lora_starts(tmp_path):
     _, answer = preflight(NEWEST, tmp_path, "l4", command, "--trial-budget=0")
     assert answer["answer"] == "starts", answer["reason"]
     assert [each for each in answer["not_judged"] if each.startswith("--")] == ["--enable-eplb"]
+
+
+@pytest.mark.wheels
+def test_a_model_with_code_of_its_own_needs_trust_and_its_files(tmp_path):
+    saved(tmp_path, "own-code")
+    _, untrusted = preflight(NEWEST, tmp_path, "l4", "vllm serve own-code")
+    assert (untrusted["answer"], untrusted["working_command"]) == ("fails", None)
+    assert "add `--trust-remote-code`" in untrusted["finding"]["fix"]
+    _, trusted = preflight(NEWEST, tmp_path, "l4", "vllm serve own-code --trust-remote-code")
+    assert (trusted["answer"], "its Python files are missing" in trusted["reason"]) == ("unknown", True)

@@ -108,6 +108,10 @@ def test_an_error_after_reading_what_was_not_computed_is_unavailable_and_any_oth
             import torch
             assert torch.ones(1, device="cuda") > 0
         @check(stage="ops")
+        def test_sizes(device):
+            import torch
+            torch.empty((1 << 50) + torch.ones(1, device="cuda").bool().item(), device="cuda")
+        @check(stage="ops")
         def test_breaks(device):
             import torch
             torch.ones(1, device="cuda")
@@ -115,3 +119,4 @@ def test_an_error_after_reading_what_was_not_computed_is_unavailable_and_any_oth
     """
     checks = by_name(run_suite(tmp_path, source, target="sim:h100"))
     assert (checks["reads"]["outcome"], checks["breaks"]["outcome"]) == ("unavailable", "failed")
+    assert "host code read a value" in checks["sizes"]["reason"]

@@ -32,14 +32,18 @@ def cut(source: Path, *, trusted: bool, least: int = 2) -> SmallModel:
 
 
 @contextlib.contextmanager
-def doubting_the_cut(small: SmallModel) -> Iterator[None]:
-    """A model that looks for a layer which was left out is no fault of the stack."""
+def doubting_the_cut(small: SmallModel, *, trusted: bool) -> Iterator[None]:
+    """A model that looks for a layer which was left out, or for code that is not here, is no fault of the stack."""
     try:
         yield
     except (IndexError, KeyError) as error:
         if len(small.stands_for) == sum(small.stands_for):
             raise
         raise Unavailable(f"{error!r}, which may come from leaving layers out") from error
+    except ValueError as error:
+        if trusted and not small.has("*.py") and "trust_remote_code" in str(error):
+            raise Unavailable("the model needs its own code, and its Python files are missing") from error
+        raise
 
 
 def settings_for(device: Device, small: SmallModel, *, trusted: bool, has_tokenizer: bool = False) -> dict[str, Any]:

@@ -77,7 +77,10 @@ def run_model(device: Device, mode: Mode) -> None:
     # Prefix caching would tie a hybrid model's page size to the batch size, which is small here.
     settings |= {"enable_prefix_caching": False, "skip_tokenizer_init": False}
     settings |= checkpoints.settings_for(device, small, trusted=models.trusted())
-    with checkpoints.doubting_the_cut(small), _started(device, small.folder, mode, **settings) as llm:
+    with (
+        checkpoints.doubting_the_cut(small, trusted=models.trusted()),
+        _started(device, small.folder, mode, **settings) as llm,
+    ):
         if llm.llm_engine.model_config.runner_type != "generate":
             device.note("This model generates no text, so it was started and sent no request.")
         elif device.computes:

@@ -47,7 +47,11 @@ def start(device: Device, request: Request) -> Started:
         hiding.avoid_flashinfer_gdn(settled.arguments)
     _warn_if_in_use(device, 1 if settled.alone else settled.ranks)
     stages = settled.arguments.pipeline_parallel_size if settled.alone else 1
-    with _noting(device, settled, stages), checkpoints.doubting_the_cut(settled.small), tuning.first_that_fits(device):
+    with (
+        _noting(device, settled, stages),
+        checkpoints.doubting_the_cut(settled.small, trusted=request.trusted),
+        tuning.first_that_fits(device),
+    ):
         config = settled.arguments.create_engine_config(find("vllm.usage.usage_lib:UsageContext").OPENAI_API_SERVER)
         if settled.alone:
             one_rank.run_in_this_process(config)
