@@ -60,6 +60,7 @@ class Explanation(Struct, kw_only=True):
     unrecognised: str | None = None  # The first error, where nothing in the catalogue accounts for one.
     next_steps: list[str] = []  # For that error.
     detected: dict[str, str | int] = {}
+    release_command: str | None = None  # Tries the release that the index shows to have the code.
     command: str | None = None
 
 
@@ -97,6 +98,8 @@ def explain_log(chunks: Iterable[str]) -> Explanation:
     findings = [item for item in items if item.kind == "fault"]
     root = next((item for item in (*findings, *items) if item.kind != "harmless"), None)
     code = root.code if root else unrecognised and UNRECOGNISED
+    is_virtual = bool(code and entries()[code].virtual)
+    failing, cure = (releases.published(facts), releases.curing(facts)) if is_virtual else (None, None)
     return Explanation(
         findings=findings,
         notes=[item for item in items if item.kind != "fault"],
@@ -104,7 +107,8 @@ def explain_log(chunks: Iterable[str]) -> Explanation:
         next_steps=next_steps,
         detected={name: _shown(value) for name in _DETECTED if (value := getattr(facts, name))}
         | ({"model": start.model} if start.model else {}),
-        command=code and (_preflight(code, facts, start) or _command(code)),
+        release_command=cure and _preflight(cure, facts, start),
+        command=code and (_preflight(failing, facts, start) or _command(code)),
     )
 
 
@@ -235,12 +239,12 @@ def _command(code: str) -> str | None:
     return " ".join(["pytest --gpuconform", *level, *(f"--gpuconform-stage {stage}" for stage in entry.stages)])
 
 
-def _preflight(code: str, facts: Facts, start: Invocation) -> str | None:
-    """On a virtual board where one shows this kind of fault and the wheel can be had; else for the user's machine."""
+def _preflight(release: str | None, facts: Facts, start: Invocation) -> str | None:
+    """Of that release on a virtual board, or without one for the user's machine."""
     if not start.command:
         return None
     options = []
-    if entries()[code].virtual and facts.sm and (release := releases.published(facts)):
+    if release and facts.sm:
         driver = f"@{facts.driver_cuda}" if facts.driver_cuda and not facts.integrated else ""
         options = [f"--target sim:{board_for(facts.sm).name}{driver}", f"--vllm {release}"]
         options += [f"--platform {facts.host_arch}"] if facts.host_arch else []

@@ -78,11 +78,24 @@ def gap_sentence(code: str, facts: Facts) -> str | None:
 
 
 def published(facts: Facts) -> str | None:
-    """The release, if it is one that can be installed for that host."""
+    """The release, if it can be installed for that host with a CUDA torch."""
     from pytest_gpuconform.index.facts import shipped_index
 
     release = shipped_index().release(facts.vllm or "")
-    return release.vllm if release and facts.host_arch in (None, *release.builds) else None
+    build = release and release.builds.get(facts.host_arch or "x86_64")
+    return release.vllm if release and build and build.has_cuda_torch else None
+
+
+def curing(facts: Facts) -> str | None:
+    """The newest release without a gap, if the one that failed has one."""
+    from pytest_gpuconform.index import advice
+
+    if not (facts.sm and gaps(facts)):
+        return None
+    features, families = _workload(facts)
+    driver = parse_version(facts.driver_cuda)
+    best = advice.newest_without_gap(facts.sm, facts.host_arch, driver, features=features, families=families)
+    return best.vllm if best else None
 
 
 def _workload(facts: Facts) -> tuple[_Names, _Names]:

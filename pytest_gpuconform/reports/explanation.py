@@ -67,6 +67,8 @@ def _commands(explanation: Explanation) -> Iterator[str]:
         return
     if checks:
         yield f"To run its kernels alone on that machine:\n  {checks}"
+    if explanation.release_command:
+        yield f"To try the release without a gap on a virtual board, from any machine:\n  {explanation.release_command}"
     where = "on a virtual board" if command.startswith("gpuconform preflight --target sim:") else "on that machine"
     yield f"To reproduce it {where}, and search for a command that starts:\n  {command}"
 

@@ -27,7 +27,7 @@ def test_the_root_cause_comes_first_and_the_command_last(run):
     lines = out.splitlines()
     assert (status, lines[0]) == (1, "Root cause: ptxas-unknown-gpu")
     assert "  pytest --gpuconform --gpuconform-stage triton" in lines
-    assert lines[-1].endswith(" preflight --target sim:thor --vllm 0.16.0 --platform aarch64 -- vllm serve org/model")
+    assert lines[-1] == "  gpuconform preflight -- vllm serve org/model"
     assert "Line 4     ptxas fatal : Value 'sm_110a'" in out
     assert "Harmless: library-warning" in out
     assert "Read from the log: sm_110, aarch64, vLLM 0.16.0" in out

@@ -36,8 +36,19 @@ def test_a_report_leads_to_a_cause_a_release_and_a_command():
     assert (found.code, found.line) == ("no-kernel-image-extension", 7)
     assert "has no sm_80 code" in found.cause
     assert "install vllm==" in found.fix
-    assert explanation.command == (
-        "gpuconform preflight --target sim:a100 --vllm 0.16.0 --platform aarch64 -- vllm serve Qwen/Qwen3-4B"
+    # That release cannot be installed for Arm from PyPI, which has no CUDA torch for it.
+    assert explanation.command == "gpuconform preflight -- vllm serve Qwen/Qwen3-4B"
+    named = found.fix.partition("install vllm==")[2].partition("`")[0]
+    assert explanation.release_command == (
+        f"gpuconform preflight --target sim:a100 --vllm {named} --platform aarch64 -- vllm serve Qwen/Qwen3-4B"
+    )
+
+
+def test_a_release_that_can_be_installed_is_reproduced_on_a_virtual_board():
+    prose = "On a Jetson Thor (aarch64), vLLM 0.26.0 fails with Qwen3-4B."
+    error = "ptxas fatal   : Value 'sm_110a' is not defined for option 'gpu-name'"
+    assert explain(prose, fenced(error)).command == (
+        "gpuconform preflight --target sim:thor --vllm 0.26.0 --platform aarch64 -- vllm serve Qwen/Qwen3-4B"
     )
 
 
