@@ -10,6 +10,7 @@ EXCEPTIONS = {
     r"deep_gemm": f"DeepGEMM {_PAST_THE_DISPATCHER}",
     r"humming|_moe\S*(w4a16|awq|gptq)": f"Humming {_PAST_THE_DISPATCHER}",
     r"_moe\S*mxfp4": "Triton's interpreter cannot run the matmul of triton_kernels",
+    r"_moe\S*nvfp4|selected_moe.fp8_channel|nvfp4-marlin": "CUTLASS's experts and Marlin's NVFP4 have no stand-in",
     r"FLASHMLA|_mla\S*fp8kv": "FlashMLA's kernels have no stand-in",
     r"test_gdn\S*(prefill|speculative)|hybrid": "vLLM's fused GDN kernels have no stand-in",
     r"cudnn": "a virtual board cannot run cuDNN's attention",

@@ -4,6 +4,7 @@ ENVIRONMENT = {
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
+    "VLLM_DISABLED_KERNELS": "FlashInferCutlassNvFp4LinearKernel,FlashInferB12xNvFp4LinearKernel",
     "VLLM_DISABLE_PYNCCL": "1",  # It opens the real NCCL. torch's own calls reach the board.
     "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
