@@ -69,5 +69,7 @@ def test_linear_backend(device: Device, quantization: str, backend: str) -> None
     given = Layers(quantization, dtype="fp16" if backend == "exllama" else "bf16")
     if quantization == "nvfp4" and backend in FLASHINFER:
         device.require("fp4")  # vLLM only looks for the package.
+    if quantization.startswith("fp8") and backend == "triton":
+        device.require("fp8")  # vLLM offers it on any GPU, and Triton has no such type there.
     with selection.forcing(device, given, backend):
         expect_batches(device, given, (1, 130), backend)
