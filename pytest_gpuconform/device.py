@@ -47,6 +47,7 @@ class Observations(msgspec.Struct):
     not_judged: list[str] = []
     alternatives: list[Change] = []
     component: str | None = None  # The kind of kernel under test, where the log could not show it.
+    capturing: bool = False  # A CUDA graph's capture has begun and not ended.
 
 
 class Device:

@@ -50,8 +50,7 @@ def expect_batches(device: Device, weights: str, router: str, sizes: Iterable[in
         for tokens in sizes:
             first, second = layer.batch(tokens), layer.batch(tokens, variant=1)
             device.expect(forward(device.put(first.x), device.put(first.logits)), first.compare)
-            out = graphs.replayed(device, forward, [first.x, first.logits], [second.x, second.logits])
-            device.expect(out, second.compare)
+            graphs.expect_replay(device, forward, [first.x, first.logits], [second.x, second.logits], second.compare)
 
 
 @sweep(

@@ -48,7 +48,7 @@ def expect_batches(device: Device, given: Layers, sizes: Iterable[int], backend:
     with linear_layer.loaded(device, scheme, problems[0], dtype, role, backend) as forward:
         for problem in problems:
             device.expect(forward(device.put(problem.x)), problem.compare)
-            device.expect(graphs.replayed(device, forward, [-problem.x], [problem.x]), problem.compare)
+            graphs.expect_replay(device, forward, [-problem.x], [problem.x], problem.compare)
 
 
 @sweep(layers("full" if name == "nvfp4" else "standard", name, m=m) for name in formats.CONFIGS for m in ROWS)

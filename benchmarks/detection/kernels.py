@@ -48,6 +48,7 @@ KERNELS = {
     "silu to fp8": Kernel("ops", fused_ops, "silu_to_fp8", layers.silu_to_fp8),
     "rare activation": Kernel("ops", ops, "activation", layers.activation),
     "penalty": Kernel("ops", ops, "penalize_repeats", layers.penalize_repeats),
+    "top keys": Kernel("ops", ops, "top_keys", layers.top_keys),
     "router": Kernel("ops", moe_adapter, "route", moe.route, tolerances.ROUTING),
     "experts": Kernel("ops", moe_adapter, "experts", moe.experts, tolerances.EXPERTS),
     "sampler": Kernel("ops", flashinfer, "sample", moe.sample),
@@ -78,7 +79,7 @@ FUNCTIONS = {
     ),
     "test_04_ops_quantization.py": ("fp8", "int8"),
     "test_04_ops_fused.py": ("norm_to_fp8", "silu_to_fp8"),
-    "test_04_ops_particular.py": ("activation", "repetition_penalty"),
+    "test_04_ops_particular.py": ("activation", "repetition_penalty", "sparse_mla_top_keys"),
     "test_04_ops_moe.py": ("moe_topk", "fused_moe"),
     "test_04_ops_flashinfer.py": ("default_sampler",),
     "test_05_scaled_mm.py": (

@@ -20,6 +20,7 @@ from pytest_gpuconform.marks import traits_of
 from pytest_gpuconform.oracles.inputs import SEED_VARIABLE
 from pytest_gpuconform.results.record import LEVELS, STAGES, Stage, Target
 from pytest_gpuconform.session.collection import DEVICE, ISOLATING_ARGUMENTS, SuiteCollection, check_id
+from pytest_gpuconform.stack.graphs import ONLY_IN_REPLAY
 
 _CPU = Target(id="cpu", evidence="measured", kind="cpu")
 
@@ -95,11 +96,9 @@ class Survey:
             if not isinstance(error, Mismatch | KernelError | None):
                 raise RuntimeError(f"the fault {fault.name!r} is itself broken, in {check_id(item)}") from error
             if error and first[0] is None:
-                first = (
-                    check_id(item),
-                    traits_of(item).stage,
-                    "wrong numbers" if isinstance(error, Mismatch) else "error",
-                )
+                # The experts' checks replay a graph before that stage does, and say when only the replay is wrong.
+                stage = "graph" if ONLY_IN_REPLAY in str(error) else traits_of(item).stage
+                first = check_id(item), stage, "wrong numbers" if isinstance(error, Mismatch) else "error"
             if first[0] and (self._injector.past_tolerance or not compared):
                 break
         return Detection(fault, *first, self._injector.past_tolerance if compared else None)

@@ -169,8 +169,9 @@ class Scheduler:
             if reply.torch_archs:
                 self.target.stack.arch_lists["torch"] = reply.torch_archs
         conclude(check, execution, traits, self.target, self.torch_works)
-        if check.failed and check.stage == "graph" and self.target.evidence == "measured":
-            self._executor.stop()  # A capture that fails leaves torch on its abandoned stream.
+        # A capture that fails leaves torch on its abandoned stream. Another package's check may capture by itself.
+        if execution.seen.capturing or (check.failed and check.stage == "graph" and self.target.evidence == "measured"):
+            self._executor.stop()
         return check, execution
 
     def _deserves_second_try(self, check: Check) -> bool:

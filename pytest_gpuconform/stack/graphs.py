@@ -9,11 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pytest_gpuconform.deferred import torch
-from pytest_gpuconform.device import Device
-from pytest_gpuconform.errors import Unavailable
+from pytest_gpuconform.device import Device, Oracle
+from pytest_gpuconform.errors import Mismatch, Unavailable
+from pytest_gpuconform.results.record import Measurement
 
 Step = Callable[[], "torch.Tensor"]
 Function = Callable[..., "torch.Tensor"]
+
+ONLY_IN_REPLAY = "right eagerly, wrong in the replay of a CUDA graph"
 
 
 def capture(device: Device, step: Step) -> Step:
@@ -21,17 +24,22 @@ def capture(device: Device, step: Step) -> Step:
     return capture_together(device, [step])[0]
 
 
-def replayed(
-    device: Device, function: Function, captured: list[torch.Tensor], later: list[torch.Tensor]
-) -> torch.Tensor:
-    """What a graph of `function` that was captured on some inputs gives for others. Both are on the CPU."""
+def expect_replay(
+    device: Device, function: Function, captured: list[torch.Tensor], later: list[torch.Tensor], oracle: Oracle
+) -> None:
+    """For a `function` that was right eagerly: its graph, captured on some inputs, on others. Both are on the CPU."""
     inputs = [device.put(tensor) for tensor in captured]
     replay = capture(device, lambda: function(*inputs))
     for held, new in zip(inputs, later, strict=True):
         held.copy_(new)
-    result = replay()
-    device.settle()  # The graph and its inputs must outlive the replay.
-    return result
+
+    def compare(result: torch.Tensor) -> Measurement:
+        try:
+            return oracle(result)
+        except Mismatch as wrong:
+            raise Mismatch(f"{ONLY_IN_REPLAY}: {wrong}") from None
+
+    device.expect(replay(), compare)
 
 
 def capture_together(device: Device, steps: list[Step]) -> list[Step]:
@@ -42,7 +50,9 @@ def capture_together(device: Device, steps: list[Step]) -> list[Step]:
         for step in steps:
             step()  # Compiling, loading modules and making workspaces are illegal during capture.
     device.settle()
+    device.seen.capturing = True
     replays = [_record(step, stream, pool) for step in steps]
+    device.seen.capturing = False
     device.settle()
     return replays
 

@@ -17,7 +17,8 @@ def work(survey):
     survey.cases = {name: cases[:1] for name, cases in survey.cases.items()}
     print(survey.healthy_pass())
     harmless = Fault("rms_norm", "none", after(lambda out: out))
-    for fault in (by_name("rms_norm: 0.5% too large"), by_name("fused norm: residual not updated"), harmless):
+    names = "rms_norm: 0.5% too large", "fused norm: residual not updated", "graph: replay does nothing"
+    for fault in (*map(by_name, names), harmless):
         found = survey.detect(fault)
         print(found.stage, found.by_tolerance)
 
@@ -27,4 +28,4 @@ Survey(work).run()
 
 def test_the_benchmark_tells_caught_from_missed():
     done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=ROOT, capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["[]", "ops False", "ops True", "None False"], done.stderr
+    assert done.stdout.splitlines() == ["[]", "ops False", "ops True", "graph None", "None False"], done.stderr

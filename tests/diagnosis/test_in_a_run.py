@@ -4,6 +4,7 @@ import pytest
 
 from pytest_gpuconform.diagnosis import Facts, component_of, diagnose, finding, refusal, sweep_pattern, switches_for
 from pytest_gpuconform.results.record import Check, Stack, Target
+from pytest_gpuconform.stack.graphs import ONLY_IN_REPLAY
 from tests.diagnosis.logs import NO_IMAGE, logged, traceback
 
 TOO_NEW = "RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain."
@@ -186,3 +187,10 @@ def test_a_config_that_pydantic_rejects_is_quoted_with_its_reason():
     reason = "  Value error, EPLB requires expert parallelism. [type=value_error, input_type=ArgsKwargs]"
     found = diagnose("\n".join(traceback(f"{error}\n{reason}", "vllm/engine/arg_utils.py:create:f()")), Facts())
     assert found.evidence[0] == f"{error} Value error, EPLB requires expert parallelism."
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_eager_mode_is_advised_only_for_a_layer_that_was_right_eagerly(replayed):
+    reason = f"{ONLY_IN_REPLAY}: " * replayed + "1 of 4 elements are wrong"
+    found = finding("silent-wrong-output", Facts.of(target(), failed("scaled_mm")), [reason])
+    assert ("--enforce-eager" in found.fix) == replayed

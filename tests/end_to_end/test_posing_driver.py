@@ -95,6 +95,26 @@ def test_a_sticky_error_costs_the_check_that_caused_it(tmp_path):
     assert by_name(run)["next"]["outcome"] == "simulated"
 
 
+def test_a_failed_capture_costs_one_check_at_any_stage(tmp_path):
+    source = """
+        @check(stage="scaled_mm")
+        def test_capture(device):
+            import torch
+            from pytest_gpuconform.stack import graphs
+            def step():
+                if torch.cuda.is_current_stream_capturing():
+                    os.environ["SPOILED"] = "1"
+                    raise RuntimeError("operation not permitted when stream is capturing")
+            graphs.capture(device, step)
+        @check(stage="scaled_mm")
+        def test_next(device):
+            device.confirm("SPOILED" not in os.environ, "same-process", "ran where a capture had failed")
+    """
+    run = run_suite(tmp_path, source, target="cuda", env=machine())
+    assert by_name(run)["capture"]["finding"]["code"] == "cuda-graph-capture"
+    assert by_name(run)["next"]["outcome"] == "simulated"
+
+
 def test_the_thor_regression_shows_in_the_gemm_stage_alone(tmp_path):
     # An H100 stands in: the x86_64 torch has no code for a Thor.
     env = machine(fault=InjectedFault("cublasGemmEx", 13))

@@ -19,4 +19,6 @@ FAULTS = [
     ),
     Fault("rare activation", "2% too large", after(lambda out: out * 1.02)),
     Fault("penalty", "prompt ignored", argument(1, lambda seen: seen & False)),
+    Fault("top keys", "lengths ignored", argument(3, lambda lengths: lengths.max().expand_as(lengths))),
+    Fault("top keys", "scores compared in BF16", argument(2, lambda scores: scores.bfloat16())),
 ]

@@ -90,3 +90,9 @@ def activation(name: str, out: torch.Tensor, x: torch.Tensor, parameters: tuple[
 def penalize_repeats(logits, in_prompt, in_output, penalties) -> torch.Tensor:
     scaled = logits * torch.where(logits > 0, 1 / penalties[:, None], penalties[:, None])
     return torch.where(in_prompt | in_output, scaled, logits)
+
+
+def top_keys(phase: str, out: torch.Tensor, scores: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    for row, (values, length) in enumerate(zip(scores, lengths.tolist(), strict=True)):
+        out[row] = values[:length].argsort(descending=True)[: out.shape[1]]
+    return out
