@@ -25,15 +25,16 @@ def test_the_package_does_not_know_of_the_rehearsal():
     assert [file for file in sources if "rehears" in file.read_text().lower()] == []
 
 
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qualify")
+    (folder / "ids").write_text("\n".join(QUALIFYING))
+    return rehearse(folder, "gpuconform", "qualify", only="ids")
+
+
 @pytest.mark.wheels
 @pytest.mark.xdist_group("rehearsed qualification")
 class TestQualification:
-    @pytest.fixture(scope="class")
-    def run(self, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("qualify")
-        (folder / "ids").write_text("\n".join(QUALIFYING))
-        return rehearse(folder, "gpuconform", "qualify", only="ids")
-
     def test_every_check_compared_numbers(self, run):
         assert endings(run) == dict.fromkeys(QUALIFYING, "passed"), run.output
         assert all(check["measurements"] for check in run.checks())
