@@ -23,7 +23,7 @@ _MISSING_CODE = ("no-kernel-image-", "cutlass-error-internal", "ptx-newer-than-d
 _OF_MEMORY = ("out-of-memory", "kv-cache-too-small", "low-free-memory", "model-too-large")
 _NOT_THE_BOARDS_FAULT = ("out-of-memory", "kv-cache-too-small", "no-space", "gpu-busy")
 # On a real board these stop `vllm serve` too. A virtual board is offline, and does not come with this host's toolkit.
-_NOT_A_VIRTUAL_BOARDS_FAULT = ("flashinfer-download", "flashinfer-jit-toolchain")
+_NOT_A_VIRTUAL_BOARDS_FAULT = ("flashinfer-download", "flashinfer-fp8-query", "flashinfer-jit-toolchain")
 
 
 def conclude(check: Check, execution: Execution, traits: Traits, target: Target, torch_works: bool | None) -> None:

@@ -73,9 +73,13 @@ def test_a_hidden_gpu_is_a_failure_and_never_a_fallback(tmp_path):
 def test_being_offline_is_not_blamed_on_a_virtual_board(tmp_path, target, outcome):
     source = """
         def test_moe(device): raise RuntimeError("Artifact not found locally: batched_gemm/checksums.txt")
+        def test_fp8_cache(device): raise ValueError("fp8 tensor core is not supported in fa2 backend")
     """
-    check = by_name(run_suite(tmp_path, source, target=target))["moe"]
-    assert (check["outcome"], check["finding"]["code"]) == (outcome, "flashinfer-download")
+    checks = by_name(run_suite(tmp_path, source, target=target))
+    assert {name: (check["outcome"], check["finding"]["code"]) for name, check in checks.items()} == {
+        "moe": (outcome, "flashinfer-download"),
+        "fp8_cache": (outcome, "flashinfer-fp8-query"),
+    }
 
 
 def test_a_sticky_error_costs_the_check_that_caused_it(tmp_path):
