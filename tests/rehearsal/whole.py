@@ -9,6 +9,7 @@ from pytest_gpuconform.verdict.answer import answers
 from tests.rehearsal import sample
 from tests.rehearsal.exceptions import why_left_out
 from tests.rehearsal.runs import SUITE, endings, rehearse, small_model, troubles
+from tests.runner import vendor
 from tests.stacks import OLDER, python_of
 
 EAGER, STARTUP = "suites/test_08_eager.py::", "suites/test_09_startup.py::"
@@ -100,3 +101,28 @@ def test_older_release(tmp_path):
 def test_an_injected_fault_fails_an_engine(tmp_path, fault, check):
     [failure] = rehearse(tmp_path, *SUITE, check, env=FORK, fault=fault).checks(outcome="failed")
     assert failure["finding"]["code"] == "silent-wrong-output"
+
+
+@pytest.mark.parametrize("waiting_for", ["tokens", "report"])
+def test_an_engine_that_crashes_is_no_hang(tmp_path, waiting_for):
+    source = f"""
+        import multiprocessing, signal, threading
+        from unittest import mock
+        from pytest_gpuconform.stack.engine import llm, logprobs
+
+        def crash_soon():
+            [core] = multiprocessing.active_children()
+            os.kill(core.pid, signal.SIGSTOP)
+            threading.Timer(2, lambda: [os.kill(core.pid, each) for each in (signal.SIGSEGV, signal.SIGCONT)]).start()
+
+        def ask(*arguments, real=logprobs.ask):
+            crash_soon()
+            return real(*arguments) if {waiting_for == "tokens"} else None
+
+        @check(stage="eager")
+        def test_crash(device):
+            with mock.patch.object(logprobs, "ask", ask):
+                llm.run_tiny(device, "dense", "eager")
+    """
+    [check] = rehearse(tmp_path, *SUITE, "acme", env=vendor.install(tmp_path, source) | FORK).checks()
+    assert (check["outcome"], check["finding"]["code"]) == ("failed", "fatal-signal"), check["log"]

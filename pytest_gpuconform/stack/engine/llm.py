@@ -14,7 +14,7 @@ from pytest_gpuconform.errors import Unavailable, Unsupported
 from pytest_gpuconform.models import tiny
 from pytest_gpuconform.oracles.engine import compare_top_p, reference
 from pytest_gpuconform.stack import probing, tuning
-from pytest_gpuconform.stack.engine import arguments, checkpoints, logprobs, memory, plan, virtual, worker
+from pytest_gpuconform.stack.engine import arguments, checkpoints, core_process, logprobs, memory, plan, virtual, worker
 from pytest_gpuconform.stack.engine.arguments import Mode
 
 TINY_LIMITS = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 256}
@@ -108,11 +108,9 @@ def _started(device: Device, folder: Path, mode: Mode, **settings: Any) -> Itera
     settings = arguments.with_workaround(device, settings)
     with plan.shared(device), tuning.first_that_fits(device):
         llm = probing.find("vllm:LLM")(model=str(folder), **settings)
-        try:
+        with core_process.watched(llm.llm_engine):
             llm.collective_rpc("gpuconform_count_replays")
             yield llm
-        finally:
-            llm.llm_engine.engine_core.shutdown()
 
 
 def _take_steps(device: Device, llm: Any) -> None:

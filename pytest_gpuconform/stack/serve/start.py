@@ -10,6 +10,7 @@ from pytest_gpuconform.stack import tuning
 from pytest_gpuconform.stack.engine import (
     arguments,
     checkpoints,
+    core_process,
     hidden_flashinfer,
     logprobs,
     memory,
@@ -56,13 +57,11 @@ def start(device: Device, request: Request) -> Started:
         if settled.alone:
             one_rank.run_in_this_process(config)
         engine = find("vllm.v1.engine.llm_engine:LLMEngine").from_vllm_config(config, disable_log_stats=True)
-        try:
+        with core_process.watched(engine):
             _take_a_request(device, engine, computes=device.computes and not settled.alone)
             reports = [worker.Report(**fields) for fields in engine.collective_rpc("gpuconform_report")]
             if device.computes:
                 engine.collective_rpc("gpuconform_note_alternatives")  # In case the numbers turn out wrong.
-        finally:
-            engine.engine_core.shutdown()
     checkpoints.require_quantization(settled.small, max(reports, key=lambda report: report.quantized))
     # vLLM turns graphs off by itself for some architectures, and those serve all the same.
     if reports[0].graph_mode != "NONE":

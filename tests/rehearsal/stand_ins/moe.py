@@ -28,12 +28,14 @@ def topk_sigmoid(
 
 
 @stands_for("_moe_C::grouped_topk")
-def grouped_topk(scores, n_group, topk_group, renormalize, routed_scaling_factor, bias, scoring_func, returned):
+def grouped_topk(
+    scores, n_group, topk_group, renormalize, routed_scaling_factor, bias, scoring_func, returned, is_padding=None
+):
     """Only the groups whose two best experts score highest take part."""
     scores = scores.float().sigmoid() if scoring_func else scores.float()
     ranks = (scores + bias).view(len(scores), n_group, -1).topk(2).values.sum(-1).argsort(descending=True).argsort()
     barred = (ranks >= topk_group).repeat_interleave(scores.shape[1] // n_group, 1)
-    _route(scores, *returned, renormalize, torch.where(barred, -torch.inf, bias), None, routed_scaling_factor)
+    _route(scores, *returned, renormalize, torch.where(barred, -torch.inf, bias), is_padding, routed_scaling_factor)
 
 
 @stands_for("_moe_C::moe_align_block_size")
